@@ -1,0 +1,72 @@
+//! Processes that are pinned to a core, and what the kernel says that they have used.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+
+/// The proxy has one core to itself. The load generator and the origin share another.
+pub(crate) const PROXY_CORE: u32 = 0;
+pub(crate) const LOAD_CORE: u32 = 1;
+
+/// Stopped when dropped.
+pub(crate) struct Process(pub(crate) Child);
+
+pub(crate) fn pinned(core: u32, program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("taskset");
+    command.args(["--cpu-list", &core.to_string()]).arg(program);
+    command
+}
+
+impl Process {
+    /// User and system time, of all threads and workers.
+    pub(crate) fn cpu(&self) -> Result<Duration> {
+        let ticks = self.sum("stat", |stat| {
+            let mut after_name = stat.rsplit_once(')')?.1.split_whitespace().skip(11);
+            Some(after_name.next()?.parse::<u64>().ok()? + after_name.next()?.parse::<u64>().ok()?)
+        })?;
+        Ok(Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32)
+    }
+
+    /// The proportional set size in bytes, which counts a page that workers share once.
+    pub(crate) fn memory(&self) -> Result<u64> {
+        let kib = self.sum("smaps_rollup", |rollup| {
+            rollup.lines().find_map(|line| line.strip_prefix("Pss:"))?.split_whitespace().next()?.parse().ok()
+        })?;
+        Ok(kib << 10)
+    }
+
+    fn sum(&self, file: &str, read: impl Fn(&str) -> Option<u64>) -> Result<u64> {
+        let own = self.0.id().to_string();
+        let is_ours = |pid: &String| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+            *pid == own
+                || status.lines().any(|line| line.strip_prefix("PPid:").is_some_and(|parent| parent.trim() == own))
+        };
+        let all = fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        all.filter(|name| name.parse::<u32>().is_ok())
+            .filter(is_ours)
+            .map(|pid| read(&fs::read_to_string(format!("/proc/{pid}/{file}"))?).context("unexpected content in /proc"))
+            .sum()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if matches!(self.0.try_wait(), Ok(None)) {
+            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+            let _ = self.0.wait();
+        }
+    }
+}
+
+pub(crate) fn machine() -> String {
+    let cpus = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = cpus.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
+    let cores = std::thread::available_parallelism().map_or(0, usize::from);
+    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+    format!("{}, {cores} cores, Linux {kernel}", model.unwrap_or("unknown CPU"))
+}

@@ -1,0 +1,183 @@
+//! The desired state at one revision, with the indexes that keep judging a change cheap.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet};
+use zarpa_proto::host;
+use zarpa_proto::key::Key;
+use zarpa_proto::v1::object::Kind;
+use zarpa_proto::v1::{App, Delta, Issuer, Route};
+
+/// Cloning it is free, and a clone shares all that neither copy has changed.
+#[derive(Clone, Default)]
+pub(crate) struct State {
+    revision: u64,
+    objects: OrdMap<Key, Arc<Kind>>,
+    owned: OrdMap<Owner, OrdSet<Key>>,
+    /// How many routes need each app and certificate.
+    needed: OrdMap<Key, usize>,
+    /// How many routes each project has directly under each domain, by domain and project.
+    below: OrdMap<(String, String), usize>,
+    routes: usize,
+    apps: usize,
+}
+
+/// A manifest, or `routes add`, in one environment.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Owner {
+    pub(crate) project: String,
+    pub(crate) environment: String,
+    pub(crate) name: String,
+}
+
+impl Owner {
+    pub(crate) fn of(object: &Kind) -> Option<Self> {
+        let (project, environment, name) = match object {
+            Kind::App(app) => (&app.project, &app.environment, &app.owner),
+            Kind::Route(route) => (&route.project, &route.environment, &route.owner),
+            _ => return None,
+        };
+        Some(Self { project: project.clone(), environment: environment.clone(), name: name.clone() })
+    }
+}
+
+impl State {
+    pub(crate) fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub(crate) fn set_revision(&mut self, revision: u64) {
+        self.revision = revision;
+    }
+
+    pub(crate) fn apply(&mut self, delta: &Delta) {
+        for key in &delta.removed {
+            self.remove(&key.as_str().into());
+        }
+        for object in delta.put.iter().filter_map(|object| object.kind.clone()) {
+            self.put(object);
+        }
+        self.revision = delta.revision;
+    }
+
+    pub(crate) fn put(&mut self, object: Kind) {
+        let key = object.key();
+        self.remove(&key);
+        if let Some(owner) = Owner::of(&object) {
+            self.owned.entry(owner).or_default().insert(key.clone());
+        }
+        self.count(&object, 1);
+        self.objects.insert(key, Arc::new(object));
+    }
+
+    pub(crate) fn remove(&mut self, key: &Key) {
+        let Some(object) = self.objects.remove(key) else { return };
+        if let Some(owner) = Owner::of(&object)
+            && let Some(keys) = self.owned.get_mut(&owner)
+        {
+            keys.remove(key);
+            if keys.is_empty() {
+                self.owned.remove(&owner);
+            }
+        }
+        self.count(&object, -1);
+    }
+
+    fn count(&mut self, object: &Kind, step: isize) {
+        match object {
+            Kind::App(_) => self.apps = self.apps.saturating_add_signed(step),
+            Kind::Route(route) => {
+                self.routes = self.routes.saturating_add_signed(step);
+                route.needs().into_iter().for_each(|key| tally(&mut self.needed, key, step));
+                if let Some(parent) = host::parent(&route.host).filter(|_| !route.host.starts_with('*')) {
+                    tally(&mut self.below, (parent.to_owned(), route.project.clone()), step);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn get(&self, key: &Key) -> Option<&Kind> {
+        self.objects.get(key).map(Arc::as_ref)
+    }
+
+    pub(crate) fn route(&self, key: &Key) -> Option<&Route> {
+        self.get(key).and_then(as_route)
+    }
+
+    pub(crate) fn issuer(&self, name: &str) -> Option<&Issuer> {
+        match self.get(&Key::issuer(name))? {
+            Kind::Issuer(issuer) => Some(issuer),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn cluster_name(&self) -> String {
+        match self.get(&Key::CLUSTER.into()) {
+            Some(Kind::Cluster(cluster)) => cluster.name.clone(),
+            _ => String::new(),
+        }
+    }
+
+    /// The objects whose keys start with `prefix` and come after `after`, in order.
+    fn under<'a>(&'a self, prefix: String, after: &str) -> impl Iterator<Item = &'a Kind> + use<'a> {
+        let start = Key::from(after.max(&prefix));
+        let range = self.objects.range::<_, Key>((Bound::Excluded(start), Bound::Unbounded));
+        range.take_while(move |(key, _)| key.as_str().starts_with(&prefix)).map(|(_, object)| object.as_ref())
+    }
+
+    /// In order of their keys, from the one after `after`.
+    pub(crate) fn routes<'a>(&'a self, after: &str) -> impl Iterator<Item = &'a Route> + use<'a> {
+        self.under(Key::ROUTES.to_owned(), after).filter_map(as_route)
+    }
+
+    pub(crate) fn routes_of<'a>(&'a self, host: &str) -> impl Iterator<Item = &'a Route> + use<'a> {
+        let root = Key::route(host, "/");
+        self.route(&root).into_iter().chain(self.under(root.as_str().to_owned(), "").filter_map(as_route))
+    }
+
+    pub(crate) fn apps_of<'a>(&'a self, project: &str, environment: &str) -> impl Iterator<Item = &'a App> + use<'a> {
+        self.under(Key::app(project, environment, "").as_str().to_owned(), "").filter_map(|object| match object {
+            Kind::App(app) => Some(app),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn owned_by<'a>(&'a self, owner: &Owner) -> impl Iterator<Item = &'a Key> + use<'a> {
+        self.owned.get(owner).into_iter().flatten()
+    }
+
+    pub(crate) fn is_needed(&self, key: &Key) -> bool {
+        self.needed.contains_key(key)
+    }
+
+    /// The projects that have a host directly under `domain`.
+    pub(crate) fn projects_below<'a>(&'a self, domain: &'a str) -> impl Iterator<Item = &'a str> {
+        let range = self.below.range((domain.to_owned(), String::new())..);
+        range.take_while(move |((parent, _), _)| parent == domain).map(|((_, project), _)| project.as_str())
+    }
+
+    pub(crate) fn route_count(&self) -> usize {
+        self.routes
+    }
+
+    pub(crate) fn app_count(&self) -> usize {
+        self.apps
+    }
+}
+
+fn as_route(object: &Kind) -> Option<&Route> {
+    match object {
+        Kind::Route(route) => Some(route),
+        _ => None,
+    }
+}
+
+/// Keeps only the counts above zero.
+fn tally<K: Ord + Clone>(counts: &mut OrdMap<K, usize>, key: K, step: isize) {
+    match counts.get(&key).unwrap_or(&0).saturating_add_signed(step) {
+        0 => counts.remove(&key),
+        count => counts.insert(key, count),
+    };
+}

@@ -1,0 +1,10 @@
+//! HTTP/1.0 and 1.1, towards clients and towards upstreams.
+
+mod body;
+mod client;
+mod engine;
+mod scan;
+mod server;
+
+pub(crate) use self::client::Call;
+pub(crate) use self::server::{refuse_plain_http, serve};

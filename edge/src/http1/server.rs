@@ -1,0 +1,245 @@
+//! A client's HTTP/1 connection, from one request to the next.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use http::{StatusCode, Version};
+use tokio::time::Instant;
+
+use super::body::{Bodies, Reading, Writing, is_persistent};
+use super::engine::{self, Parsed};
+use super::scan::Scan;
+use crate::answer::Refusal;
+use crate::connection::Client;
+use crate::deadline::Deadline;
+use crate::message::{Downstream, Fault, Kind, Presence, RequestHead, ResponseHead, Sink, Source, Then};
+use crate::request;
+use crate::wire::Wire;
+use crate::worker::Worker;
+
+/// A socket that is closed with input unread sends a reset, which can destroy the answer on its
+/// way. So input is first read and dropped: until it pauses, and for a bounded time in all.
+const LINGER_PAUSE: Duration = Duration::from_secs(2);
+const LINGER_TOTAL: Duration = Duration::from_secs(30);
+
+struct Connection<'a> {
+    worker: &'a Worker,
+    bodies: Bodies,
+    version: Version,
+    half_closed: bool,
+    aborted: bool,
+}
+
+/// The first request's head is due by `head_due`.
+pub(crate) async fn serve(worker: &Worker, client: &Client, wire: Wire, head_due: Instant) {
+    let mut connection = Connection::new(worker, wire);
+    let mut deadline = Deadline::default();
+    let (mut due, mut idle) = (head_due, false);
+    let unread = loop {
+        let head = connection.read_head(&mut deadline, due, idle).await;
+        match head.map(|raw| raw.and_then(|raw| connection.begin_request(raw))) {
+            None => break false,
+            Some(Err(refusal)) => {
+                connection.bodies.keep_alive = false;
+                request::refuse(worker, client, refusal, &mut connection, &mut deadline).await;
+                break true;
+            }
+            Some(Ok(mut head)) => {
+                let ended = request::handle(worker, client, &mut head, &mut connection, &mut deadline).await;
+                let bodies = &connection.bodies;
+                if connection.aborted || !bodies.keep_alive || !bodies.is_read() {
+                    break !bodies.is_read() || !bodies.wire.input.is_empty();
+                }
+                (due, idle) = (ended + worker.limits().idle_timeout, true);
+            }
+        }
+    };
+    connection.close(&mut deadline, unread).await;
+}
+
+/// Tells a client that speaks plain HTTP to the HTTPS port what it has done.
+pub(crate) async fn refuse_plain_http(worker: &Worker, client: &Client, wire: Wire) {
+    let mut connection = Connection::new(worker, wire);
+    let mut deadline = Deadline::default();
+    connection.bodies.keep_alive = false;
+    let refusal = Refusal::BadRequest("plain HTTP was sent to the HTTPS port");
+    request::refuse(worker, client, refusal, &mut connection, &mut deadline).await;
+    connection.close(&mut deadline, true).await;
+}
+
+impl<'a> Connection<'a> {
+    fn new(worker: &'a Worker, wire: Wire) -> Self {
+        Self { worker, bodies: Bodies::new(wire), version: Version::HTTP_11, half_closed: false, aborted: false }
+    }
+
+    /// `None` when no request is coming. While `idle`, `due` is for the first byte alone.
+    async fn read_head(
+        &mut self,
+        deadline: &mut Deadline,
+        mut due: Instant,
+        mut idle: bool,
+    ) -> Option<Result<BytesMut, Refusal>> {
+        let limits = self.worker.limits();
+        let wire = &mut self.bodies.wire;
+        let mut scan = Scan::default();
+        poll_fn(|cx| {
+            loop {
+                // RFC 9112, 2.2: empty lines may precede a request.
+                wire.input.advance(wire.input.iter().take_while(|b| matches!(b, b'\r' | b'\n')).count());
+                if !wire.input.is_empty() {
+                    let had_line = scan.lines() > 0;
+                    match scan.advance(&wire.input, limits.head_size, limits.head_fields) {
+                        Ok(Some(length)) => return Poll::Ready(Some(Ok(wire.input.split_to(length)))),
+                        Err(_) => return Poll::Ready(Some(Err(Refusal::HeadTooLarge))),
+                        Ok(None) if !had_line && !may_become_request(&wire.input, scan.lines() > 0) => {
+                            return Poll::Ready(Some(Err(Refusal::BadRequest("this is not HTTP"))));
+                        }
+                        Ok(None) if idle => (due, idle) = (Instant::now() + limits.head_timeout, false),
+                        Ok(None) => {}
+                    }
+                }
+                match wire.poll_fill(cx) {
+                    Poll::Ready(Ok(1..)) => {}
+                    Poll::Ready(_) => return Poll::Ready(None),
+                    Poll::Pending if wire.input.is_empty() => {
+                        return deadline.poll(cx, self.worker.cut_short(due)).map(|()| None);
+                    }
+                    Poll::Pending => return deadline.poll(cx, due).map(|()| Some(Err(Refusal::ClientTimeout))),
+                }
+            }
+        })
+        .await
+    }
+
+    fn begin_request(&mut self, raw: BytesMut) -> Result<RequestHead, Refusal> {
+        let Parsed { mut head, version, chunks } = engine::parse_request(raw).map_err(Refusal::BadRequest)?;
+        self.version = version;
+        self.bodies.keep_alive = is_persistent(version, &head.fields);
+        self.bodies.reading = Reading::new(head.framing, chunks);
+        if version == Version::HTTP_10 {
+            head.fields.remove(&[Kind::Expect]);
+        } else if !head.fields.has(Kind::Host) {
+            return Err(Refusal::BadRequest("missing Host"));
+        }
+        if head.method != http::Method::CONNECT {
+            to_origin_form(&mut head).ok_or(Refusal::BadRequest("malformed request target"))?;
+        }
+        // A tunnel to an upstream's HTTP/2 would get round every route.
+        head.upgrade = version == Version::HTTP_11
+            && head.fields.has(Kind::Upgrade)
+            && head.fields.has_token(Kind::Connection, "upgrade")
+            && !head.fields.tokens(Kind::Upgrade).any(|name| name.to_ascii_lowercase().starts_with(b"h2"))
+            && !head.framing.has_body;
+        head.accepts_trailers = head.fields.has_token(Kind::Te, "trailers");
+        head.fields.remove_hop_by_hop(head.upgrade);
+        Ok(head)
+    }
+
+    async fn close(self, deadline: &mut Deadline, unread: bool) {
+        let Bodies { mut wire, writing, .. } = self.bodies;
+        let started = Instant::now();
+        if self.aborted {
+            deadline.run(started + LINGER_PAUSE, poll_fn(|cx| wire.poll_flush(cx))).await;
+            // Any other framing shows the cut by itself.
+            if writing == Writing::UntilClose {
+                wire.reset();
+            }
+            return;
+        }
+        deadline.run(started + LINGER_PAUSE, poll_fn(|cx| wire.poll_shutdown(cx))).await;
+        while unread && started.elapsed() < LINGER_TOTAL {
+            wire.input.clear();
+            let read = deadline.run(Instant::now() + LINGER_PAUSE, poll_fn(|cx| wire.poll_fill(cx))).await;
+            if !matches!(read, Some(Ok(1..))) {
+                break;
+            }
+        }
+    }
+}
+
+/// Whether an unfinished head is worth waiting for. Other protocols never send the empty line.
+fn may_become_request(input: &[u8], has_line: bool) -> bool {
+    let is_request_line = || {
+        let line = input.split(|&b| b == b'\n').next().unwrap_or_default().trim_ascii_end();
+        line.ends_with(b" HTTP/1.1") || line.ends_with(b" HTTP/1.0")
+    };
+    input[0].is_ascii_graphic() && (!has_line || is_request_line())
+}
+
+/// Leaves path and query in the target. An absolute target's host replaces `Host` (RFC 9112, 3.2.2).
+fn to_origin_form(head: &mut RequestHead) -> Option<()> {
+    if let Some(fragment) = memchr::memchr(b'#', &head.target) {
+        head.target.truncate(fragment);
+    }
+    if head.target.starts_with(b"/") || head.target == "*" {
+        return Some(());
+    }
+    let scheme = ["http://", "https://"].into_iter().find(|scheme| {
+        head.target.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme.as_bytes()))
+    })?;
+    let mut rest = head.target.slice(scheme.len()..);
+    let authority = rest.split_to(rest.iter().take_while(|b| !matches!(b, b'/' | b'?')).count());
+    head.fields.remove(&[Kind::Host]);
+    head.fields.push("Host", authority);
+    head.target = if rest.starts_with(b"/") { rest } else { Bytes::from([b"/", &rest[..]].concat()) };
+    Some(())
+}
+
+impl Downstream for Connection<'_> {
+    fn bodies(&mut self) -> &mut (impl Source + Sink) {
+        &mut self.bodies
+    }
+
+    fn send_head(&mut self, head: &ResponseHead, then: Then) -> Result<(), Fault> {
+        let modern = self.version == Version::HTTP_11;
+        if head.is_interim() && !modern {
+            return Ok(());
+        }
+        let keep_alive = self.bodies.keep_alive
+            && (then == Then::ReadOn || (then == Then::StopReading && self.bodies.is_read()))
+            && (modern || head.framing.length.is_some() || !head.framing.has_body)
+            && !self.worker.is_draining();
+
+        let out = self.bodies.wire.output();
+        let reason = head.reason.as_deref().or(head.status.canonical_reason()).unwrap_or_default();
+        out.extend_from_slice(b"HTTP/1.1 ");
+        out.extend_from_slice(head.status.as_str().as_bytes());
+        out.push(b' ');
+        out.extend_from_slice(reason.as_bytes());
+        out.extend_from_slice(b"\r\n");
+        head.fields.write_lines(out);
+        if head.is_interim() {
+            out.extend_from_slice(b"\r\n");
+        } else if head.status == StatusCode::SWITCHING_PROTOCOLS {
+            out.extend_from_slice(b"Connection: Upgrade\r\n\r\n");
+            self.bodies.become_tunnel();
+        } else {
+            match (keep_alive, modern) {
+                (true, true) => {}
+                (true, false) => out.extend_from_slice(b"Connection: keep-alive\r\n"),
+                (false, _) => out.extend_from_slice(b"Connection: close\r\n"),
+            }
+            self.bodies.keep_alive = keep_alive;
+            self.bodies.end_head(head.framing, modern);
+        }
+        Ok(())
+    }
+
+    fn presence(&mut self, cx: &mut Context<'_>) -> Presence {
+        // Reading the body shows a departure by itself, and a pipelined request can wait unread.
+        if !self.half_closed && self.bodies.is_read() && self.bodies.wire.input.is_empty() {
+            match self.bodies.wire.poll_fill(cx) {
+                Poll::Ready(Ok(0)) => self.half_closed = true,
+                Poll::Ready(Err(_)) => return Presence::Gone,
+                Poll::Ready(Ok(_)) | Poll::Pending => {}
+            }
+        }
+        if self.half_closed { Presence::HalfClosed } else { Presence::Present }
+    }
+
+    fn abort(&mut self, _: h2::Reason) {
+        self.aborted = true;
+    }
+}

@@ -1,0 +1,268 @@
+//! A client's HTTP/2 connection. Each of its streams is a task on the same thread.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::server::SendResponse;
+use h2::{Reason, RecvStream};
+use http::{Method, Request, Response, Version, header, request};
+use tokio::time::Instant;
+use zarpa_proto::host;
+
+use super::body::Bodies;
+use super::link::Link;
+use super::{SEND_BUFFER, STREAM_WINDOW, to_fields, to_map};
+use crate::answer::Refusal;
+use crate::connection::Client;
+use crate::deadline::Deadline;
+use crate::message::{
+    Downstream, Fault, Frame, Framing, Kind, Presence, RequestHead, ResponseHead, Sink, Source, Then,
+};
+use crate::settings::Limits;
+use crate::wire::Wire;
+use crate::worker::Worker;
+
+pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+/// Bounds what one client's uploads can hold in memory.
+const CONNECTION_WINDOW: u32 = 8 << 20;
+/// How long a client that was sent GOAWAY, and has nothing open, gets to acknowledge it.
+const GOAWAY_GRACE: Duration = Duration::from_secs(1);
+/// How long a GET that leaves its stream open gets to show that it has no body after all.
+const BODY_GRACE: Duration = Duration::from_millis(250);
+
+/// What the streams of a connection share.
+struct Session {
+    worker: Rc<Worker>,
+    client: Client,
+    open: Cell<usize>,
+    last_active: Cell<Instant>,
+    /// How many more streams the client may cancel, and when that was last worked out.
+    resets_left: Cell<(f32, Instant)>,
+}
+
+struct Connection {
+    h2: h2::server::Connection<Link, Bytes>,
+    link: Link,
+    session: Rc<Session>,
+    deadline: Deadline,
+    /// The number of the head that is arriving, and when it is due.
+    head_due: Option<(u64, Instant)>,
+    going_away: bool,
+}
+
+struct Stream {
+    respond: SendResponse<Bytes>,
+    bodies: Bodies,
+    session: Rc<Session>,
+    cancelled: bool,
+}
+
+/// The client's preface is due by `preface_due`.
+pub(crate) async fn serve(worker: Rc<Worker>, client: Client, wire: Wire, preface_due: Instant) {
+    let limits = *worker.limits();
+    let link = Link::from_client(wire);
+    let handshake = h2::server::Builder::new()
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_concurrent_streams(limits.streams)
+        .max_pending_accept_reset_streams(limits.streams as usize)
+        // Above our own limit, so that the usual 431 is ours and gives its reason.
+        .max_header_list_size(2 * (limits.head_size + 32 * limits.head_fields) as u32)
+        .max_send_buffer_size(SEND_BUFFER)
+        .handshake(link.clone());
+    let mut deadline = Deadline::default();
+    let Some(Some(Ok(h2))) = deadline.run(preface_due, link.drive(handshake)).await else { return };
+    let now = Instant::now();
+    let resets_left = Cell::new((limits.resets as f32, now));
+    let session = Rc::new(Session { worker, client, open: Cell::new(0), last_active: Cell::new(now), resets_left });
+    let mut connection = Connection { h2, link, session, deadline, head_due: None, going_away: false };
+    poll_fn(|cx| connection.poll(cx)).await;
+}
+
+impl Connection {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let limits = *self.session.worker.limits();
+        if self.session.worker.is_draining() {
+            self.go_away();
+        }
+        if self.session.resets_left.get().0 < 0.0 {
+            self.h2.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+        }
+        while let Poll::Ready(next) = self.h2.poll_accept(cx) {
+            let Some(Ok((request, respond))) = next else {
+                let _ = self.link.flush(cx);
+                return Poll::Ready(());
+            };
+            self.accept(request, respond, &limits);
+        }
+        let flushed = match self.link.flush(cx) {
+            Poll::Ready(Err(_)) => return Poll::Ready(()),
+            flushed => flushed.is_ready(),
+        };
+
+        self.head_due = self.link.unfinished_head().map(|head| {
+            self.head_due
+                .filter(|(known, _)| *known == head)
+                .unwrap_or_else(|| (head, Instant::now() + limits.head_timeout))
+        });
+        if let Some((_, due)) = self.head_due {
+            return self.deadline.poll(cx, due);
+        }
+        let patience = if self.going_away && flushed { GOAWAY_GRACE } else { limits.idle_timeout };
+        while self.deadline.poll(cx, self.session.last_active.get() + patience).is_ready() {
+            if self.session.open.get() > 0 {
+                self.session.last_active.set(Instant::now());
+            } else if self.going_away {
+                return Poll::Ready(());
+            } else {
+                self.go_away();
+                cx.waker().wake_by_ref();
+            }
+        }
+        Poll::Pending
+    }
+
+    fn go_away(&mut self) {
+        if !std::mem::replace(&mut self.going_away, true) {
+            self.h2.graceful_shutdown();
+            self.session.last_active.set(Instant::now());
+        }
+    }
+
+    fn accept(&self, request: Request<RecvStream>, mut respond: SendResponse<Bytes>, limits: &Limits) {
+        // A cancelled stream frees its place at once, while its task may still be connecting.
+        if self.session.open.get() >= 2 * limits.streams as usize {
+            return respond.send_reset(Reason::REFUSED_STREAM);
+        }
+        self.session.open.update(|open| open + 1);
+        let (parts, body) = request.into_parts();
+        let has_body = !body.is_end_stream();
+        let mut bodies = Bodies::default();
+        bodies.incoming = Some(body);
+        let stream = Stream { respond, bodies, session: self.session.clone(), cancelled: false };
+        tokio::task::spawn_local(stream.run(to_head(parts, has_body, limits)));
+    }
+}
+
+fn to_head(parts: request::Parts, has_body: bool, limits: &Limits) -> Result<RequestHead, Refusal> {
+    let mut fields = to_fields(&parts.headers);
+    if let Some(authority) = parts.uri.authority().map(|authority| authority.as_str().as_bytes()) {
+        if fields.get(Kind::Host).is_some_and(|named| host::from_authority(named) != host::from_authority(authority)) {
+            return Err(Refusal::BadRequest("Host differs from :authority"));
+        }
+        fields.remove(&[Kind::Host]);
+        fields.push("host", authority);
+    }
+    if parts.headers.get_all(header::HOST).iter().nth(1).is_some() {
+        return Err(Refusal::BadRequest("repeated Host"));
+    }
+    let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
+    let size = fields.size() + target.len();
+    // HTTP/2 clients split the cookie for the sake of compression (RFC 9113, 8.2.3).
+    if fields.all(Kind::Cookie).nth(1).is_some() {
+        fields.join(Kind::Cookie, "cookie", "; ", None);
+    }
+    if size > limits.head_size || fields.len() > limits.head_fields {
+        return Err(Refusal::HeadTooLarge);
+    }
+    let length = fields.content_length();
+    if fields.tokens(Kind::ContentLength).count() > usize::from(length.is_some()) {
+        return Err(Refusal::BadRequest("ambiguous Content-Length"));
+    }
+    let accepts_trailers = fields.has(Kind::Te);
+    fields.remove_hop_by_hop(false);
+    Ok(RequestHead {
+        target: Bytes::copy_from_slice(target.as_bytes()),
+        method: parts.method,
+        version: Version::HTTP_2,
+        fields,
+        framing: Framing { length, has_body },
+        upgrade: false,
+        accepts_trailers,
+    })
+}
+
+impl Stream {
+    async fn run(mut self, head: Result<RequestHead, Refusal>) {
+        let session = self.session.clone();
+        let Session { worker, client, .. } = &*session;
+        let mut deadline = Deadline::default();
+        if poll_fn(|cx| Poll::Ready(self.presence(cx))).await == Presence::Gone {
+            return;
+        }
+        let ended = match head {
+            Ok(mut head) => {
+                self.look_for_body(&mut head, &mut deadline).await;
+                crate::request::handle(worker, client, &mut head, &mut self, &mut deadline).await
+            }
+            Err(refusal) => crate::request::refuse(worker, client, refusal, &mut self, &mut deadline).await,
+        };
+        session.last_active.set(ended);
+    }
+
+    /// Some clients end a GET with an empty frame of its own. Taken for a body, that would reach an
+    /// HTTP/1 upstream as a chunked GET, which many refuse.
+    async fn look_for_body(&mut self, head: &mut RequestHead, deadline: &mut Deadline) {
+        let unusual = head.method.is_safe() || head.method == Method::DELETE;
+        if !head.framing.has_body || !unusual || head.framing.length.is_some_and(|length| length > 0) {
+            return;
+        }
+        match deadline.run(Instant::now() + BODY_GRACE, poll_fn(|cx| self.bodies.poll_frame(cx))).await {
+            Some(Ok(Frame::Last(data))) if data.is_empty() => head.framing.has_body = false,
+            Some(Ok(frame)) => self.bodies.peeked = Some(frame),
+            // The next read meets the same error.
+            Some(Err(_)) | None => {}
+        }
+    }
+}
+
+impl Downstream for Stream {
+    fn bodies(&mut self) -> &mut (impl Source + Sink) {
+        &mut self.bodies
+    }
+
+    fn send_head(&mut self, head: &ResponseHead, _: Then) -> Result<(), Fault> {
+        let mut response = Response::new(());
+        *response.status_mut() = head.status;
+        if head.is_interim() {
+            *response.headers_mut() = to_map(&head.fields, Framing::default())?;
+            return Ok(self.respond.send_informational(response)?);
+        }
+        *response.headers_mut() = to_map(&head.fields, head.framing)?;
+        self.bodies.outgoing = Some(self.respond.send_response(response, !head.framing.has_body)?);
+        Ok(())
+    }
+
+    fn presence(&mut self, cx: &mut Context<'_>) -> Presence {
+        let reset = match &mut self.bodies.outgoing {
+            Some(stream) => stream.poll_reset(cx),
+            None => self.respond.poll_reset(cx),
+        };
+        self.cancelled = reset.is_ready();
+        if self.cancelled { Presence::Gone } else { Presence::Present }
+    }
+
+    fn abort(&mut self, reason: Reason) {
+        self.respond.send_reset(reason);
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let session = &self.session;
+        session.open.update(|open| open - 1);
+        if self.cancelled {
+            let (burst, now) = (session.worker.limits().resets as f32, Instant::now());
+            session.last_active.set(now);
+            session.resets_left.update(|(left, since)| {
+                let regained = if left < 0.0 { 0.0 } else { (now - since).as_secs_f32() * burst / 10.0 };
+                ((left + regained).min(burst) - 1.0, now)
+            });
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The rules for one app.
+
+use std::collections::HashSet;
+
+use super::{Findings, default_to};
+use crate::units::MAX_DURATION;
+use crate::upstream::Upstream;
+use crate::v1::{App, Health, Protocol, UpstreamTls};
+use crate::{certificate, host, name};
+
+const MAX_UPSTREAMS: usize = 1024;
+const MIN_INTERVAL_MS: u64 = 10;
+
+pub(super) fn check(app: &mut App, findings: &mut Findings<'_>) {
+    findings.rewrite("name", &mut app.name, name::parse);
+    app.node = app.node.trim().to_owned();
+    if !matches!(app.node.as_str(), "" | "*") {
+        findings.rewrite("node", &mut app.node, name::parse_node);
+    }
+    upstreams(app, findings);
+    if let Some(health) = &mut app.health {
+        check_health(health, findings);
+    }
+    app.tls.take_if(|tls| **tls == UpstreamTls::default());
+    if app.tls.is_some() && app.protocol() != Protocol::Https {
+        findings.add("tls", "an app's `tls` says how its upstreams are verified, so it needs protocol = \"https\"");
+    }
+    if let Some(tls) = &mut app.tls {
+        check_tls(tls, findings);
+    }
+}
+
+fn upstreams(app: &mut App, findings: &mut Findings<'_>) {
+    if app.upstreams.is_empty() {
+        let example = "upstreams = [\"127.0.0.1:3000\"]";
+        return findings.add("upstreams", format!("app {:?} has no upstreams: give some, as in {example}", app.name));
+    }
+    if app.upstreams.len() > MAX_UPSTREAMS {
+        return findings.add("upstreams", format!("an app has at most {MAX_UPSTREAMS} upstreams"));
+    }
+    let Ok(declared) = Protocol::try_from(app.protocol) else {
+        return findings.add("protocol", "unknown protocol: use http, h2c or https");
+    };
+    let mut protocol = declared;
+    let (mut seen, mut bare, mut unix) = (HashSet::new(), false, false);
+    for (index, text) in app.upstreams.iter_mut().enumerate() {
+        let field = format!("upstreams[{index}]");
+        let (upstream, scheme) = match Upstream::parse(text) {
+            Ok(parsed) => parsed,
+            Err(error) => {
+                findings.add(&field, error);
+                continue;
+            }
+        };
+        match (protocol, scheme) {
+            (_, None) => bare = true,
+            (Protocol::Unspecified, Some(scheme)) => protocol = scheme,
+            // `http://` is also the scheme of cleartext HTTP/2.
+            (_, Some(Protocol::Http)) if declared == Protocol::H2c => {}
+            (_, Some(scheme)) if scheme == protocol => {}
+            _ => findings.add(
+                &field,
+                format!("upstream {text:?} contradicts the app's protocol, {}: an app has one", protocol.word()),
+            ),
+        }
+        unix |= matches!(upstream, Upstream::Unix(_));
+        *text = upstream.to_string();
+        if !seen.insert(upstream) {
+            findings.add(&field, format!("upstream {text} is listed twice"));
+        }
+    }
+    if bare && declared == Protocol::Unspecified && matches!(protocol, Protocol::Https | Protocol::H2c) {
+        let word = protocol.word();
+        findings.add("upstreams", format!("only some upstreams say {word}://: set `protocol` for all of them"));
+    }
+    if unix && protocol == Protocol::Https {
+        findings.add("upstreams", "a Unix socket is reached without TLS: use protocol http or h2c");
+    }
+    default_to(&mut protocol, Protocol::Http);
+    app.set_protocol(protocol);
+}
+
+fn check_health(health: &mut Health, findings: &mut Findings<'_>) {
+    health.path = health.path.trim().to_owned();
+    default_to(&mut health.path, "/".to_owned());
+    default_to(&mut health.interval_ms, 5000);
+    default_to(&mut health.timeout_ms, 2000);
+    default_to(&mut health.fails, 2);
+    if !health.path.starts_with('/') || !health.path.bytes().all(|b| b.is_ascii_graphic()) {
+        findings.add("health.path", format!("health path {:?} must start with '/' and be URL-encoded", health.path));
+    }
+    let longest = MAX_DURATION.as_millis() as u64;
+    if !(MIN_INTERVAL_MS..=longest).contains(&health.interval_ms) {
+        findings.add("health.interval", format!("a health interval is from {MIN_INTERVAL_MS}ms to 3650d"));
+    }
+    if health.timeout_ms > longest {
+        findings.add("health.timeout", "a health timeout is at most 3650d");
+    }
+    if health.status != 0 && !(200..600).contains(&health.status) {
+        findings.add("health.status", format!("status {} is not from 200 to 599", health.status));
+    }
+    if !health.host.is_empty() {
+        findings.rewrite("health.host", &mut health.host, host::parse_exact);
+    }
+}
+
+fn check_tls(tls: &mut UpstreamTls, findings: &mut Findings<'_>) {
+    if !tls.server_name.is_empty() {
+        findings.rewrite("tls.server_name", &mut tls.server_name, host::parse_exact);
+    }
+    if tls.ca_pem.len() > certificate::MAX_PEM {
+        findings.add("tls.ca", "the CA is larger than 1 MiB");
+    } else if !tls.ca_pem.is_empty() {
+        findings.rewrite("tls.ca", &mut tls.ca_pem, |pem| {
+            let pem = certificate::blocks(pem, "CERTIFICATE");
+            certificate::roots(&pem).map(|_| pem).map_err(|cause| format!("the CA {cause}"))
+        });
+    }
+}

@@ -1,0 +1,19 @@
+//! The vocabulary that Zarpa's crates share: the API, validated names, and the manifest.
+
+pub mod certificate;
+pub mod check;
+pub mod host;
+pub mod key;
+pub mod manifest;
+pub mod name;
+mod objects;
+pub mod parts;
+pub mod path;
+pub mod units;
+pub mod upstream;
+
+/// The messages and services generated from `zarpa/v1/*.proto`.
+#[allow(clippy::all, clippy::pedantic, unused_qualifications)]
+pub mod v1 {
+    tonic::include_proto!("zarpa.v1");
+}

@@ -1,0 +1,108 @@
+//! Reads a `[[routes]]` table.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use toml::de::DeValue;
+
+use super::reader::{Node, Table};
+use crate::v1::route::Action;
+use crate::v1::{Certificate, Redirect, Respond, Route, Split, TlsMode};
+
+pub(super) const KEYS: &[&str] =
+    &["host", "path", "app", "split", "redirect", "respond", "strip_prefix", "tls", "shared", "owner"];
+const ACTIONS: [&str; 4] = ["app", "split", "redirect", "respond"];
+const REDIRECT_KEYS: &[&str] = &["to", "status", "keep_path"];
+const RESPOND_KEYS: &[&str] = &["status", "body", "headers"];
+const TLS_KEYS: &[&str] = &["cert", "key", "stored"];
+
+/// The certificates read so far, by their files. Only the first route to use one carries its PEM.
+#[derive(Default)]
+pub(super) struct Certificates(HashMap<(PathBuf, PathBuf), Certificate>);
+
+pub(super) fn read(table: &Table<'_>, certificates: &mut Certificates) -> Route {
+    let (tls, certificate) = table.or_default("tls", |node| tls(node, certificates));
+    Route {
+        owner: table.or_default("owner", Node::string),
+        host: table.or_default("host", Node::string),
+        path: table.or_default("path", Node::string),
+        action: action(table),
+        strip_prefix: table.or_default("strip_prefix", Node::boolean),
+        tls: tls.into(),
+        certificate: certificate.map(Box::new),
+        shared: table.or_default("shared", Node::boolean),
+        ..Route::default()
+    }
+}
+
+fn action(table: &Table<'_>) -> Option<Action> {
+    let mut given = ACTIONS.into_iter().filter_map(|key| Some((key, table.get(key)?)));
+    let (key, node) = given.next()?;
+    if let Some((other, node)) = given.next() {
+        node.report(format!("the route has both `{key}` and `{other}`: keep one"));
+    }
+    Some(match key {
+        "app" => Action::App(node.string()?),
+        "split" => Action::Split(Split {
+            weights: node.entries().into_iter().filter_map(|(app, node)| Some((app, node.number()?))).collect(),
+        }),
+        "redirect" => Action::Redirect(redirect(node)),
+        _ => Action::Respond(respond(node)),
+    })
+}
+
+fn redirect(node: &Node<'_>) -> Redirect {
+    if let Some(to) = node.value().as_str() {
+        return Redirect { to: to.to_owned(), ..Redirect::default() };
+    }
+    let table = node.table(REDIRECT_KEYS);
+    Redirect {
+        to: table.or_default("to", Node::string),
+        status: table.or_default("status", Node::number),
+        keep_path: table.get("keep_path").and_then(Node::boolean),
+    }
+}
+
+fn respond(node: &Node<'_>) -> Respond {
+    match node.value() {
+        DeValue::String(body) => Respond { body: body.to_string(), ..Respond::default() },
+        DeValue::Integer(_) => Respond { status: node.number().unwrap_or_default(), ..Respond::default() },
+        _ => {
+            let table = node.table(RESPOND_KEYS);
+            let headers = table.get("headers").map(Node::entries).unwrap_or_default();
+            Respond {
+                status: table.or_default("status", Node::number),
+                body: table.or_default("body", Node::string),
+                headers: headers.into_iter().filter_map(|(name, node)| Some((name, node.string()?))).collect(),
+            }
+        }
+    }
+}
+
+fn tls(node: &Node<'_>, certificates: &mut Certificates) -> Option<(TlsMode, Option<Certificate>)> {
+    const CHOICES: &str = "\"auto\", \"internal\", \"off\" or { cert = \"c.pem\", key = \"k.pem\" }";
+    match node.value() {
+        DeValue::Boolean(on) => Some((if *on { TlsMode::Auto } else { TlsMode::Off }, None)),
+        DeValue::String(_) => Some((node.word(TlsMode::from_word, CHOICES)?, None)),
+        DeValue::Table(_) => Some((TlsMode::Own, Some(own_certificate(node, certificates)?))),
+        _ => node.expected(CHOICES),
+    }
+}
+
+fn own_certificate(node: &Node<'_>, certificates: &mut Certificates) -> Option<Certificate> {
+    let table = node.table(TLS_KEYS);
+    let files = match (table.string("cert"), table.string("key"), table.string("stored")) {
+        (None, None, Some(id)) => return Some(Certificate { id: id.trim().to_lowercase(), ..Certificate::default() }),
+        (Some(chain), key, None) => (node.path(&chain)?, node.path(key.as_ref().unwrap_or(&chain))?),
+        _ => {
+            node.report("`tls` needs `cert` and `key`, or else `stored` alone");
+            return None;
+        }
+    };
+    if let Some(known) = certificates.0.get(&files) {
+        return Some(known.clone());
+    }
+    let certificate = Certificate::read(&files.0, &files.1).inspect_err(|error| node.report(error)).ok()?;
+    certificates.0.insert(files, certificate.reference());
+    Some(certificate)
+}

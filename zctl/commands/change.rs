@@ -1,0 +1,118 @@
+//! What all commands that change the cluster share: their flags, and how the outcome is told.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use serde_json::{Value, json};
+use zarpa_proto::manifest::ManifestError;
+use zarpa_proto::units::parse_duration;
+use zarpa_proto::v1::{ChangeOptions, Outcome, Verdict};
+
+use super::Global;
+use crate::output::{self, count};
+
+const UNCONFIRMED: u8 = 3;
+const MAX_LISTED: usize = 100;
+
+#[derive(Args)]
+pub(super) struct ChangeFlags {
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Refuse unless the cluster is at this revision
+    #[arg(long, value_name = "N")]
+    if_revision: Option<u64>,
+    /// How long to wait for the live nodes to serve the change
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    timeout: Duration,
+}
+
+impl ChangeFlags {
+    pub(super) fn options(&self) -> Option<ChangeOptions> {
+        Some(ChangeOptions {
+            dry_run: self.dry_run,
+            if_revision: self.if_revision,
+            timeout_ms: self.timeout.as_millis() as u64,
+        })
+    }
+
+    /// `located` holds the outcome's problems with their lines, where a manifest was the source.
+    pub(super) fn report(
+        &self,
+        global: &Global,
+        (project, environment): &(String, String),
+        outcome: &Outcome,
+        located: Option<ManifestError>,
+    ) -> Result<ExitCode> {
+        let valid = outcome.verdict() == Verdict::Valid;
+        let messages = || outcome.problems.iter().map(|problem| problem.message.as_str());
+        if global.json {
+            let changes =
+                outcome.changes.iter().map(|it| json!({ "action": it.action, "kind": it.kind, "name": it.name }));
+            let nodes = outcome.nodes.iter().map(|node| json!({ "name": node.name, "revision": node.revision }));
+            output::json(&json!({
+                "verdict": if valid { "valid" } else { "invalid" },
+                "revision": outcome.revision,
+                "changes": changes.collect::<Value>(),
+                "nodes": nodes.collect::<Value>(),
+                "errors": located.as_ref().map_or_else(|| messages().map(|it| json!({ "message": it })).collect(), errors),
+                "cluster": outcome.cluster,
+                "project": project,
+                "environment": environment,
+                "dry_run": self.dry_run,
+            }));
+        }
+        if !valid {
+            bail!(located.map_or_else(|| messages().collect::<Vec<_>>().join("\n"), |error| error.to_string()));
+        }
+        if !global.json {
+            self.describe(outcome, &format!("{project}/{environment} on cluster {}", outcome.cluster));
+        }
+        messages().for_each(|message| output::note(format_args!("stored, but {}", output::plain(message))));
+        Ok(if outcome.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(UNCONFIRMED) })
+    }
+
+    fn describe(&self, outcome: &Outcome, place: &str) {
+        let Outcome { changes, revision, .. } = outcome;
+        for change in changes.iter().take(MAX_LISTED) {
+            let sign = match change.action.as_str() {
+                "add" => '+',
+                "remove" => '-',
+                _ => '~',
+            };
+            output::line(format_args!("{sign} {} {}", change.kind, output::plain(&change.name)));
+        }
+        if changes.len() > MAX_LISTED {
+            output::line(format_args!("  and {} more, which --json lists", changes.len() - MAX_LISTED));
+        }
+        let number = count(changes.len(), "change");
+        output::line(if changes.is_empty() {
+            format!("Valid, and nothing to change in {place}, at revision {revision}.")
+        } else if self.dry_run {
+            format!("Valid: this would make {number} to {place}. Nothing was stored.")
+        } else {
+            let nodes = outcome.nodes.iter().map(|node| node.name.as_str()).collect::<Vec<_>>().join(", ");
+            format!("Applied {number} to {place}: revision {revision} is live on {nodes}.")
+        });
+    }
+}
+
+/// Refuses a manifest before any node has seen it, in the shape of an outcome.
+pub(super) fn refuse(global: &Global, error: ManifestError) -> anyhow::Error {
+    if global.json {
+        output::json(
+            &json!({ "verdict": "invalid", "revision": null, "changes": [], "nodes": [], "errors": errors(&error) }),
+        );
+    }
+    error.into()
+}
+
+fn errors(error: &ManifestError) -> Value {
+    error
+        .problems
+        .iter()
+        .map(|(line, message)| json!({ "file": error.file, "line": line, "message": message }))
+        .collect()
+}

@@ -1,0 +1,21 @@
+//! `zctl`: Zarpa's one binary. It runs a node, and it is the client of one.
+
+mod client;
+mod commands;
+mod data_dir;
+mod node;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    commands::Cli::parse().run().unwrap_or_else(|error| {
+        output::error(&error);
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,148 @@
+//! `serve --file`: applies a manifest at start, and again whenever it has changed and settled.
+//!
+//! The file is polled, which works however it is replaced: written in place, renamed over, or
+//! behind a swapped link. Half of a manifest can be valid, so it must also be closed by its writer.
+
+use std::ffi::OsString;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use zarpa_control::{Control, Proposal};
+use zarpa_proto::manifest::{Limits, Loaded, Scope, Source};
+use zarpa_proto::v1::{ChangeOptions, Verdict};
+
+use crate::output::count;
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const SETTLED_AFTER: Duration = Duration::from_millis(400);
+/// Some changes are never followed by a close, so the wait for one ends.
+const WRITER_PATIENCE: Duration = Duration::from_secs(60);
+/// The cause of a refusal may lie outside the file: a missing key, or a host that another owner has.
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+
+pub(crate) struct WatchedFile {
+    pub(crate) path: PathBuf,
+    pub(crate) scope: Scope,
+    pub(crate) limits: Limits,
+    pub(crate) prune: bool,
+}
+
+/// Differs whenever the content may.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+impl WatchedFile {
+    /// A wrong file stops the start only if the node has nothing else to serve.
+    pub(super) fn follow(self, control: Arc<Control>) -> Result<()> {
+        let mut writers = Writers::new();
+        writers.is_open(&self.path);
+        let stamp = self.stamp();
+        let mut refusal = None;
+        match self.apply(&control, true) {
+            Err(error) if !control.has_routes() => return Err(error),
+            applied => self.report(applied, &mut refusal),
+        }
+        std::thread::Builder::new()
+            .name("watch".to_owned())
+            .spawn(move || self.watch(&control, writers, stamp, refusal))?;
+        Ok(())
+    }
+
+    fn watch(&self, control: &Control, mut writers: Writers, mut seen: Stamp, mut refusal: Option<String>) {
+        let (mut since, mut changed) = (Instant::now(), false);
+        loop {
+            std::thread::sleep(LOOK_EVERY);
+            let (stamp, is_open) = (self.stamp(), writers.is_open(&self.path));
+            if stamp != seen {
+                (seen, since, changed) = (stamp, Instant::now(), true);
+                continue;
+            }
+            let wait = match (changed, &refusal) {
+                _ if is_open => WRITER_PATIENCE,
+                (true, _) => SETTLED_AFTER,
+                (false, Some(_)) => RETRY_AFTER,
+                (false, None) => continue,
+            };
+            if since.elapsed() >= wait {
+                writers.open = false;
+                self.report(self.apply(control, false), &mut refusal);
+                (since, changed) = (Instant::now(), false);
+            }
+        }
+    }
+
+    fn stamp(&self) -> Stamp {
+        std::fs::metadata(&self.path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+    }
+
+    fn apply(&self, control: &Control, starting: bool) -> Result<()> {
+        let stamp = self.stamp();
+        let source = Source::read(&self.path, self.limits)?;
+        if self.stamp() != stamp && !starting {
+            return Ok(());
+        }
+        let Loaded { manifest, places, .. } = source.load(&self.scope)?;
+        if manifest.apps.is_empty() && manifest.routes.is_empty() && control.has_routes() {
+            bail!("{} declares nothing: to remove everything, use `zctl apply --prune`", self.path.display());
+        }
+        let outcome = control.change(Proposal::Apply { manifest, prune: self.prune }, &ChangeOptions::default())?;
+        if outcome.verdict() != Verdict::Valid {
+            bail!(source.explain(&places, &outcome.problems));
+        }
+        let changes = count(outcome.changes.len(), "change");
+        tracing::info!("applied {}: {changes}, revision {}", self.path.display(), outcome.revision);
+        Ok(())
+    }
+
+    /// Says each refusal once.
+    fn report(&self, applied: Result<()>, last: &mut Option<String>) {
+        let refusal = applied.err().map(|error| format!("{error:#}"));
+        if let Some(refusal) = refusal.as_ref().filter(|&refusal| Some(refusal) != last.as_ref()) {
+            refusal.lines().for_each(|line| tracing::error!("{line}"));
+            tracing::warn!("{} was not applied, and the old routes keep serving", self.path.display());
+        }
+        *last = refusal;
+    }
+}
+
+/// Knows whether a process has written to the file and not yet closed it, where inotify works.
+struct Writers {
+    events: Option<OwnedFd>,
+    name: OsString,
+    open: bool,
+}
+
+impl Writers {
+    fn new() -> Self {
+        Self {
+            events: inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok(),
+            name: OsString::new(),
+            open: false,
+        }
+    }
+
+    fn is_open(&mut self, path: &Path) -> bool {
+        let Some(events) = &self.events else { return false };
+        if let Ok(real) = path.canonicalize()
+            && let (Some(directory), Some(name)) = (real.parent(), real.file_name())
+        {
+            let kinds = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::DELETE;
+            let _ = inotify::add_watch(events, directory, kinds);
+            name.clone_into(&mut self.name);
+        }
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = inotify::Reader::new(events, &mut buffer);
+        while let Ok(event) = reader.next() {
+            if event.file_name().is_some_and(|name| name.to_bytes() == self.name.as_bytes()) {
+                self.open = event.events().contains(ReadFlags::MODIFY);
+            }
+        }
+        self.open
+    }
+}
