@@ -22,35 +22,25 @@ pub(crate) fn pinned(core: u32, program: impl AsRef<OsStr>) -> Command {
 }
 
 impl Process {
-    /// User and system time, of all threads and workers.
+    /// User and system time, of all threads.
     pub(crate) fn cpu(&self) -> Result<Duration> {
-        let ticks = self.sum("stat", |stat| {
+        let ticks = self.read("stat", |stat| {
             let mut after_name = stat.rsplit_once(')')?.1.split_whitespace().skip(11);
             Some(after_name.next()?.parse::<u64>().ok()? + after_name.next()?.parse::<u64>().ok()?)
         })?;
         Ok(Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32)
     }
 
-    /// The proportional set size in bytes, which counts a page that workers share once.
+    /// Resident, in bytes.
     pub(crate) fn memory(&self) -> Result<u64> {
-        let kib = self.sum("smaps_rollup", |rollup| {
-            rollup.lines().find_map(|line| line.strip_prefix("Pss:"))?.split_whitespace().next()?.parse().ok()
+        let kib = self.read("status", |status| {
+            status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?.parse().ok()
         })?;
         Ok(kib << 10)
     }
 
-    fn sum(&self, file: &str, read: impl Fn(&str) -> Option<u64>) -> Result<u64> {
-        let own = self.0.id().to_string();
-        let is_ours = |pid: &String| {
-            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-            *pid == own
-                || status.lines().any(|line| line.strip_prefix("PPid:").is_some_and(|parent| parent.trim() == own))
-        };
-        let all = fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        all.filter(|name| name.parse::<u32>().is_ok())
-            .filter(is_ours)
-            .map(|pid| read(&fs::read_to_string(format!("/proc/{pid}/{file}"))?).context("unexpected content in /proc"))
-            .sum()
+    fn read(&self, file: &str, parse: impl Fn(&str) -> Option<u64>) -> Result<u64> {
+        parse(&fs::read_to_string(format!("/proc/{}/{file}", self.0.id()))?).context("unexpected content in /proc")
     }
 }
 

@@ -1,0 +1,234 @@
+//! A real `zctl serve`, and the commands that talk to it.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Child, ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use super::{Client, Protocol, Reply, assert_contains, eventually, get};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_zctl");
+
+/// Every listener is on loopback or off. A test's own flags take precedence over these.
+const DEFAULTS: [(&str, &str); 8] = [
+    ("ZARPA_NAME", "n1"),
+    ("ZARPA_HTTP", "127.0.0.1:0"),
+    ("ZARPA_HTTPS", "127.0.0.1:0"),
+    ("ZARPA_METRICS", "127.0.0.1:0"),
+    ("ZARPA_API", "off"),
+    ("ZARPA_MESH", "off"),
+    ("ZARPA_DOCKER", "off"),
+    ("ZARPA_THREADS", "2"),
+];
+
+/// Killed when dropped, and then its log must hold no panic.
+pub(crate) struct Node {
+    process: Option<Child>,
+    flags: Vec<String>,
+    status: Value,
+    /// The working directory of the node and of its commands.
+    directory: TempDir,
+}
+
+/// A command that has ended.
+#[derive(Debug)]
+pub(crate) struct Ran {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+pub(crate) fn zctl() -> Command {
+    let mut command = Command::new(BINARY);
+    command.env_clear().envs(DEFAULTS);
+    command
+}
+
+pub(crate) async fn run(command: &mut Command) -> Ran {
+    let ended =
+        tokio::time::timeout(4 * super::PATIENCE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+    let ended = ended
+        .expect("the command to end")
+        .unwrap_or_else(|error| panic!("{command:?}: {error}; `make test` installs it"));
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Ran { code: ended.status.code(), stdout: text(&ended.stdout), stderr: text(&ended.stderr) }
+}
+
+impl Ran {
+    #[track_caller]
+    pub(crate) fn succeeded(self) -> String {
+        assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
+        self.stdout
+    }
+
+    #[track_caller]
+    pub(crate) fn json(self) -> Value {
+        serde_json::from_str(&self.succeeded()).unwrap()
+    }
+
+    /// Exit status 1, and one line on stderr that holds each of `parts`.
+    #[track_caller]
+    pub(crate) fn refused(self, parts: &[&str]) {
+        assert_eq!((self.code, self.stderr.lines().count()), (Some(1), 1), "{self:?}");
+        parts.iter().for_each(|part| assert_contains(&self.stderr, part));
+    }
+}
+
+impl Node {
+    /// One that has not been started.
+    pub(crate) fn new(flags: &str) -> Self {
+        let flags = flags.split_whitespace().map(str::to_owned).collect();
+        Self { process: None, flags, status: Value::Null, directory: tempfile::tempdir().unwrap() }
+    }
+
+    pub(crate) async fn start(flags: &str) -> Self {
+        let mut node = Self::new(flags);
+        node.launch().await;
+        node
+    }
+
+    pub(crate) async fn serving(manifest: &str) -> Self {
+        let node = Self::start("").await;
+        node.apply(manifest).await;
+        node
+    }
+
+    /// Starts it, or starts it again, and waits until it serves.
+    pub(crate) async fn launch(&mut self) {
+        let log = File::options().create(true).append(true).open(self.path("node.log")).unwrap();
+        let mut command = self.command("serve").into_std();
+        command.args(&self.flags).stdout(Stdio::piped()).stderr(log);
+        self.process = Some(command.spawn().unwrap());
+        let status = async || {
+            assert_eq!(self.process.as_mut().unwrap().try_wait().unwrap(), None, "the node has exited");
+            self.zctl("status --json").await
+        };
+        self.status = eventually(status, |ran| ran.code == Some(0)).await.json();
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub(crate) fn log(&self) -> String {
+        fs::read_to_string(self.path("node.log")).unwrap_or_default()
+    }
+
+    pub(crate) async fn logs(&self, part: &str) {
+        eventually(async || self.log(), |log| log.contains(part)).await;
+    }
+
+    pub(crate) fn command(&self, arguments: &str) -> Command {
+        let mut command = zctl();
+        command
+            .current_dir(self.directory.path())
+            .env("ZARPA_DATA_DIR", self.path("data"))
+            .args(arguments.split_whitespace());
+        command
+    }
+
+    pub(crate) async fn zctl(&self, arguments: &str) -> Ran {
+        run(&mut self.command(arguments)).await
+    }
+
+    pub(crate) async fn try_apply(&self, manifest: &str, flags: &str) -> Ran {
+        self.write("zarpa.toml", manifest);
+        self.zctl(&format!("apply -f zarpa.toml {flags}")).await
+    }
+
+    pub(crate) async fn apply(&self, manifest: &str) {
+        self.try_apply(manifest, "--prune").await.succeeded();
+    }
+
+    pub(crate) async fn ca(&self) -> String {
+        self.zctl("ca").await.succeeded()
+    }
+
+    /// Where the listener of a flag is bound.
+    pub(crate) fn address(&self, flag: &str) -> SocketAddr {
+        self.status["listeners"][flag].as_str().unwrap().parse().unwrap()
+    }
+
+    pub(crate) async fn client(&self, protocol: Protocol) -> Client {
+        Client::plain(self.address("http"), protocol).await
+    }
+
+    /// Trusts the cluster CA.
+    pub(crate) async fn secure_client(&self, protocol: Protocol, name: &str) -> Client {
+        Client::secure(self.address("https"), protocol, name, &self.ca().await).await.unwrap()
+    }
+
+    /// A GET of `HOST[/PATH]`, over plain HTTP/1.1 on a new connection.
+    pub(crate) async fn get(&self, place: &str) -> Reply {
+        let (host, path) = place.split_once('/').unwrap_or((place, ""));
+        self.client(Protocol::H1).await.fetch(get(host, &format!("/{path}"))).await
+    }
+
+    pub(crate) async fn admin(&self, path: &str) -> Reply {
+        Client::plain(self.address("metrics"), Protocol::H1).await.fetch(get("localhost", path)).await
+    }
+
+    /// The sum of the samples whose name and labels start with `series`.
+    pub(crate) async fn metric(&self, series: &str) -> f64 {
+        let page = self.admin("/metrics").await.body;
+        page.lines()
+            .filter(|line| line.starts_with(series))
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
+    }
+
+    pub(crate) async fn metric_becomes(&self, series: &str, wanted: u32) {
+        eventually(async || (series, self.metric(series).await), |(_, value)| *value == f64::from(wanted)).await;
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    /// The most memory that it has held, in MiB.
+    pub(crate) fn peak_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok());
+        kib.unwrap() >> 10
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(self.process.as_ref().unwrap()), signal).unwrap();
+    }
+
+    pub(crate) async fn exited(&mut self) -> ExitStatus {
+        eventually(async || self.process.as_mut().unwrap().try_wait().unwrap(), Option::is_some).await.unwrap()
+    }
+
+    /// With SIGKILL.
+    pub(crate) fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.kill().unwrap();
+            process.wait().unwrap();
+        }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            #[allow(clippy::print_stderr)]
+            {
+                eprintln!("--- the node's log ---\n{}", self.log());
+            }
+        } else {
+            assert!(!self.log().contains("panicked"), "{}", self.log());
+        }
+    }
+}
