@@ -15,10 +15,10 @@ use self::proxy::{Bench, Kind};
 
 #[derive(Parser)]
 struct Flags {
-    #[arg(long, default_value_t = 5)]
+    #[arg(long, default_value_t = 15)]
     rounds: usize,
     /// Of each round
-    #[arg(long, default_value_t = 5)]
+    #[arg(long, default_value_t = 2)]
     seconds: u32,
     /// [default: all]
     #[arg(long, value_delimiter = ',')]
@@ -44,6 +44,7 @@ fn main() -> Result<()> {
     let versions = proxies.iter().map(|kind| kind.version()).collect::<Result<Vec<_>>>()?;
     writeln!(out, "{}\n{}", versions.join(", "), process::machine())?;
     writeln!(out, "Medians of {rounds} interleaved rounds of {seconds} s.")?;
+    writeln!(out, "Ratio: CPU a request, to the better of nginx and HAProxy, compared round by round.")?;
 
     let bench = Bench::start()?;
     for work in work {

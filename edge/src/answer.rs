@@ -8,7 +8,7 @@ use http::StatusCode;
 use tokio::time::Instant;
 
 use crate::deadline::Deadline;
-use crate::message::{Downstream, Frame, Framing, Kind, RequestHead, ResponseHead, Sink, Source, Then};
+use crate::message::{Downstream, Frame, Framing, Kind, RequestHead, ResponseHead, Sink, Source};
 
 /// A request body that has already arrived is dropped, up to this much, to keep the connection.
 const MAX_DISCARDED: usize = 64 << 10;
@@ -124,9 +124,8 @@ impl Answer {
         deadline: &mut Deadline,
         due: Instant,
     ) -> u64 {
-        let mut then = Then::StopReading;
         if matches!(self.refusal, Some(Refusal::BadRequest(_) | Refusal::ClientTimeout | Refusal::Tunnel)) {
-            then = Then::Close;
+            down.distrust();
         } else if request.is_some_and(|request| request.framing.has_body) {
             discard_what_has_come(down.bodies()).await;
         }
@@ -137,9 +136,8 @@ impl Answer {
         let body = self.head.framing.has_body.then_some(self.body);
         let length = body.as_ref().map_or(0, |body| body.len() as u64);
 
-        let queued = down
-            .send_head(&self.head, then)
-            .and_then(|()| body.map_or(Ok(()), |body| down.bodies().put(Frame::Last(body))));
+        let queued =
+            down.send_head(&self.head).and_then(|()| body.map_or(Ok(()), |body| down.bodies().put(Frame::Last(body))));
         if queued.is_ok() && deadline.run(due, poll_fn(|cx| down.bodies().poll_flush(cx))).await == Some(Ok(())) {
             return length;
         }

@@ -7,13 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use h2::Reason;
-use http::Version;
 use tokio::time::Instant;
 
 use crate::answer::Refusal;
-use crate::balance::{App, Peer};
+use crate::balance::{App, Peer, Transport};
 use crate::deadline::Deadline;
-use crate::forward::{Exchange, Failure};
+use crate::forward::{Exchange, Failure, Reuse};
 use crate::message::{Downstream, Fault, RequestHead};
 use crate::observe::Record;
 use crate::worker::Worker;
@@ -31,7 +30,7 @@ enum Retry {
     Never,
     /// On another upstream, out of the app's budget.
     Elsewhere,
-    /// The connection was on its way out, which says nothing against the upstream.
+    /// The connection was on its way out or full, which says nothing against the upstream.
     OnNewConnection,
 }
 
@@ -56,13 +55,15 @@ pub(crate) async fn forward(
     app.budget.earn();
 
     let mut peer = app.pick(&[], now)?;
-    let (mut tried, mut fresh) = (Vec::new(), false);
+    let (mut tried, mut attempts, mut fresh) = (Vec::new(), 0, false);
     loop {
         let outcome = Attempt { worker, head, peer: &peer, fresh, now }.run(down, deadline, record).await;
         record.upstream = Some(peer.clone());
         let Err(Setback { refusal, retry }) = outcome else { return Ok(()) };
         tried.push(peer.id);
-        if retry == Retry::Never || tried.len() >= MAX_ATTEMPTS {
+        // Half of a name's addresses may be of a family that this host has no route for.
+        attempts += usize::from(refusal != Refusal::Unreachable);
+        if retry == Retry::Never || attempts >= MAX_ATTEMPTS {
             return Err(refusal);
         }
         (now, fresh) = (Instant::now(), retry == Retry::OnNewConnection);
@@ -104,23 +105,28 @@ impl Attempt<'_> {
                     if error.refusal == Refusal::Overloaded {
                         return Setback { refusal: error.refusal, retry: Retry::Never };
                     }
-                    peer.standing.could_not_connect(peer, &error.detail, now);
+                    if !self.is_out_of_character() {
+                        peer.standing.could_not_connect(peer, &error.detail, now);
+                    }
                     Setback { refusal: error.refusal, retry: Retry::Elsewhere }
                 })?
             }
         };
 
         let failure = match started {
+            Err(fault @ Fault::Malformed(_)) => Failure::Client(fault),
             Err(fault) => Failure::Upstream(fault),
             Ok(mut call) => {
                 let outcome = Exchange::new(head, down, &mut call, &mut record.progress, worker.limits(), now)
                     .run(deadline)
                     .await;
                 match outcome {
-                    Ok(reusable) => {
+                    Ok(reuse) => {
                         peer.standing.answered();
-                        if reusable {
-                            worker.pools.keep(peer, call, record.end());
+                        if let Reuse::Yes { idle_since } = reuse
+                            && !self.is_out_of_character()
+                        {
+                            worker.pools.keep(peer, call, idle_since.unwrap_or_else(|| record.end()));
                         }
                         return Ok(());
                     }
@@ -135,6 +141,24 @@ impl Attempt<'_> {
         self.judge(failure, reused, down, record)
     }
 
+    /// An upgrade speaks HTTP/1.1 to a peer that may know only HTTP/2. How that goes says nothing
+    /// about the peer, and the connection is not one for other requests.
+    fn is_out_of_character(&self) -> bool {
+        self.head.upgrade && !matches!(self.peer.transport, Transport::Http)
+    }
+
+    /// Counts a failure against the peer, where it is the peer's.
+    fn blame(&self, failure: Failure, refusal: Option<Refusal>) {
+        let is_peers = match failure {
+            Failure::Upstream(Fault::Reset(reason)) => reason == Reason::INTERNAL_ERROR,
+            Failure::Upstream(_) | Failure::UpstreamStalled => true,
+            Failure::Client(_) | Failure::ClientStalled => false,
+        };
+        if let Some(refusal) = refusal.filter(|_| is_peers && !self.is_out_of_character()) {
+            self.peer.standing.failed(self.peer, refusal.wording().details, Instant::now());
+        }
+    }
+
     /// Succeeds where nothing more can be said to the client.
     fn judge(
         &self,
@@ -143,7 +167,7 @@ impl Attempt<'_> {
         down: &mut impl Downstream,
         record: &mut Record,
     ) -> Result<(), Setback> {
-        let Self { head, peer, .. } = self;
+        let head = self.head;
         let refusal = match failure {
             Failure::Client(Fault::Malformed(why)) => Some(Refusal::BadRequest(why)),
             Failure::Client(_) => None,
@@ -157,8 +181,9 @@ impl Attempt<'_> {
             Failure::Upstream(Fault::Reset(reason)) if reason != Reason::NO_ERROR => Some(reason),
             _ => None,
         };
-        let relays_reset = reset.is_some() && head.is_grpc() && head.version == Version::HTTP_2;
+        let relays_reset = reset.is_some() && head.is_grpc();
         let Some(refusal) = refusal.filter(|_| record.progress.status.is_none() && !relays_reset) else {
+            self.blame(failure, refusal);
             (record.refusal, record.aborted) = (refusal, true);
             down.abort(reset.unwrap_or(Reason::INTERNAL_ERROR));
             return Ok(());
@@ -181,10 +206,8 @@ impl Attempt<'_> {
             }
             _ => Retry::Never,
         };
-        let upstream_failed =
-            matches!(failure, Failure::UpstreamStalled | Failure::Upstream(Fault::Closed | Fault::Malformed(_)));
-        if upstream_failed && retry != Retry::OnNewConnection {
-            peer.standing.failed(peer, refusal.wording().details, Instant::now());
+        if retry != Retry::OnNewConnection {
+            self.blame(failure, Some(refusal));
         }
         Err(Setback { refusal, retry })
     }

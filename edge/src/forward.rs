@@ -9,7 +9,7 @@ use http::StatusCode;
 use tokio::time::Instant;
 
 use crate::deadline::Deadline;
-use crate::message::{Downstream, Fault, Frame, Presence, RequestHead, ResponseHead, Sink, Source, Then};
+use crate::message::{Downstream, Fault, Frame, Presence, RequestHead, ResponseHead, Sink, Source};
 use crate::settings::Limits;
 use crate::upstream::Call;
 
@@ -29,6 +29,15 @@ pub(crate) enum Failure {
     Upstream(Fault),
     ClientStalled,
     UpstreamStalled,
+}
+
+/// Whether the upstream's connection may carry another request.
+pub(crate) enum Reuse {
+    No,
+    /// With a time if it may have been idle for a while already.
+    Yes {
+        idle_since: Option<Instant>,
+    },
 }
 
 /// What has passed between the client and the edge, over all attempts at a request.
@@ -74,6 +83,8 @@ pub(crate) struct Exchange<'a, D> {
     last_moved: Instant,
     /// The upstream had all of the request before it answered.
     in_step: bool,
+    /// When the client first held the response up. The upstream may have been idle ever since.
+    held_since: Option<Instant>,
 }
 
 impl<'a, D: Downstream> Exchange<'a, D> {
@@ -94,6 +105,7 @@ impl<'a, D: Downstream> Exchange<'a, D> {
             streaming: request.is_grpc(),
             last_moved: now,
             in_step: false,
+            held_since: None,
             down,
             up,
             progress,
@@ -101,12 +113,12 @@ impl<'a, D: Downstream> Exchange<'a, D> {
         }
     }
 
-    /// Succeeds once the client has the whole response, with whether the upstream's connection
-    /// may be used again.
-    pub(crate) async fn run(&mut self, deadline: &mut Deadline) -> Result<bool, Failure> {
+    /// Succeeds once the client has the whole response.
+    pub(crate) async fn run(&mut self, deadline: &mut Deadline) -> Result<Reuse, Failure> {
         match poll_fn(|cx| self.poll(cx, deadline)).await {
-            Ok(()) => Ok(self.in_step),
-            Err(_) if self.is_answered() => Ok(false),
+            Ok(()) if self.in_step => Ok(Reuse::Yes { idle_since: self.held_since }),
+            Ok(()) => Ok(Reuse::No),
+            Err(_) if self.is_answered() => Ok(Reuse::No),
             Err(failure) => Err(failure),
         }
     }
@@ -186,10 +198,8 @@ impl<'a, D: Downstream> Exchange<'a, D> {
         if head.is_interim() {
             return self.send_interim(&head);
         }
-        // An upstream that refuses a request wants no more of it. One that accepts may answer
-        // while it reads, as an echo does.
-        let accepted = head.status.as_u16() < 300;
-        if accepted && self.progress.upload.received == 0 {
+        // An upstream that accepts a request may answer while it reads, as an echo does.
+        if head.status.as_u16() < 300 && self.progress.upload.received == 0 {
             self.send_continue()?;
         }
         self.continue_due = None;
@@ -200,9 +210,7 @@ impl<'a, D: Downstream> Exchange<'a, D> {
         } else {
             head.fields.ensure_date();
         }
-        self.down
-            .send_head(&head, if accepted { Then::ReadOn } else { Then::StopReading })
-            .map_err(blame_for_sending)?;
+        self.down.send_head(&head).map_err(blame_for_sending)?;
         self.progress.status = Some(head.status);
         self.download = Some(Pump::new(head.framing.has_body));
         Ok(())
@@ -222,9 +230,10 @@ impl<'a, D: Downstream> Exchange<'a, D> {
             return Ok(());
         }
         self.progress.interim += 1;
-        self.down.send_head(head, Then::ReadOn).map_err(blame_for_sending)
+        self.down.send_head(head).map_err(blame_for_sending)
     }
 
+    /// An upstream that has refused a request wants no more of it.
     fn wants_rest_of_upload(&mut self, cx: &mut Context<'_>) -> bool {
         self.progress.status.is_some_and(|status| status.as_u16() < 300) && !self.up.is_reset(cx)
     }
@@ -232,6 +241,9 @@ impl<'a, D: Downstream> Exchange<'a, D> {
     /// How long nothing may move, and whose failure it is if nothing does.
     fn patience(&mut self, cx: &mut Context<'_>) -> Result<(Duration, Failure), Failure> {
         let client_reads_slowly = self.download.as_ref().is_some_and(|download| download.blocked);
+        if client_reads_slowly {
+            self.held_since.get_or_insert(self.last_moved);
+        }
         let client_owes_body = self.download.is_none() && self.upload.flow == Flow::Open && !self.upload.blocked;
         let is_tunnel = self.progress.status == Some(StatusCode::SWITCHING_PROTOCOLS);
         match self.down.presence(cx) {

@@ -11,6 +11,7 @@ mod deadline;
 mod forward;
 mod http1;
 mod http2;
+mod linger;
 mod listen;
 mod message;
 mod observe;

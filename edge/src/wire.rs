@@ -48,11 +48,7 @@ macro_rules! on_socket {
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        match ready!(on_socket!(self.get_mut(), stream => stream.poll_read(cx, buf))) {
-            // Many TLS peers close without `close_notify`; HTTP's own framing shows a cut.
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
-            result => Poll::Ready(result),
-        }
+        on_socket!(self.get_mut(), stream => stream.poll_read(cx, buf))
     }
 }
 
@@ -67,6 +63,8 @@ pub(crate) struct Wire {
     open: Vec<u8>,
     /// TLS may still hold bytes that it has accepted.
     unflushed: bool,
+    /// The input ended without TLS's `close_notify`, so its end may not be the one that was meant.
+    pub(crate) cut: bool,
 }
 
 impl Wire {
@@ -79,6 +77,7 @@ impl Wire {
             sealed_len: 0,
             open: Vec::new(),
             unflushed: false,
+            cut: false,
         }
     }
 
@@ -98,7 +97,13 @@ impl Wire {
         if self.input.is_empty() || self.input.capacity() - self.input.len() < MIN_ROOM {
             self.input.reserve(self.next_read);
         }
-        let read = ready!(poll_read_buf(Pin::new(&mut self.socket), cx, &mut self.input))?;
+        let read = match ready!(poll_read_buf(Pin::new(&mut self.socket), cx, &mut self.input)) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                self.cut = true;
+                0
+            }
+            read => read?,
+        };
         self.next_read = if read >= FIRST_READ { BULK_READ } else { FIRST_READ };
         Poll::Ready(Ok(read))
     }

@@ -50,7 +50,7 @@ pub fn parse_prefix(text: &str) -> Result<String, PathError> {
 pub fn is_plain(path: &[u8]) -> bool {
     let mut previous = 0;
     for &byte in path {
-        if matches!(byte, b'%' | b'\\' | b'*') || (previous == b'/' && matches!(byte, b'/' | b'.')) {
+        if matches!(byte, b'%' | b'\\' | b'*' | b';') || (previous == b'/' && matches!(byte, b'/' | b'.')) {
             return false;
         }
         previous = byte;
@@ -97,9 +97,9 @@ pub fn resolve_dots(path: &[u8]) -> Option<Vec<u8>> {
     found.then(|| [b"/", &kept.join(&b'/')[..]].concat())
 }
 
-/// Where a lenient server would take `path`, if that differs by dot segments which the standard
-/// does not see: `..%2F`, `..\` and `..;`.
-pub fn resolve_hidden_dots(path: &[u8]) -> Option<Vec<u8>> {
+/// Where a lenient server would take `path`: one that reads `%2F` and `\` as `/`, and drops
+/// whatever follows a `;` in a segment.
+pub fn lenient_form(path: &[u8]) -> Vec<u8> {
     let mut lenient = Vec::with_capacity(path.len());
     let mut in_parameter = false;
     for (byte, _) in decode(path) {
@@ -112,7 +112,7 @@ pub fn resolve_hidden_dots(path: &[u8]) -> Option<Vec<u8>> {
             _ => lenient.push(byte),
         }
     }
-    resolve_dots(&lenient)
+    resolve_dots(&lenient).unwrap_or(lenient)
 }
 
 /// What is left of `path` after the segments of a `prefix` that it matched; may be empty.
@@ -182,11 +182,10 @@ mod tests {
     }
 
     #[test]
-    fn hidden_dot_segments_are_found() {
-        for path in ["/p/..%2fadmin", "/p%2F..%2Fadmin", "/p/..\\admin", "/p/..;x=1/admin", "/p//..%5Cadmin"] {
-            assert_eq!(text(resolve_hidden_dots(path.as_bytes())).as_deref(), Some("/admin"), "{path}");
+    fn a_lenient_server_sees_separators_that_the_standard_does_not() {
+        for path in ["/p/..%2fadmin", "/p%2F..%2Fadmin", "/p/..\\admin", "/p/..;x=1/admin", "/admin;x", "/;/admin"] {
+            assert_eq!(lenient_form(path.as_bytes()), b"/admin", "{path}");
         }
-        assert_eq!(resolve_hidden_dots(b"/projects/a%2Fb"), None);
     }
 
     #[test]

@@ -115,6 +115,38 @@ async fn a_request_that_may_have_run_is_not_sent_again() {
 }
 
 #[tokio::test]
+async fn what_a_client_does_wrong_ejects_no_upstream() {
+    let origin = Origin::start(H2).await.saying("hi");
+    let node = Node::serving(&manifest(&[&origin.address], H2, "")).await;
+    for _ in 0..4 {
+        let upgrade = get("a.test", "/").with("connection", "upgrade").with("upgrade", "websocket");
+        assert_eq!(node.client(H1).await.fetch(upgrade).await.head.status, 502);
+        assert_eq!(node.get(&format!("a.test/{}", "<".repeat(30_000))).await.head.status, 400);
+    }
+    assert!(!node.log().contains("is failing"), "{}", node.log());
+}
+
+#[tokio::test]
+async fn an_upstream_that_keeps_dying_in_its_body_is_ejected() {
+    for protocol in [H1, H2] {
+        let mut origin = Origin::start(protocol).await;
+        let node = Node::serving(&manifest(&[&origin.address], protocol, "")).await;
+        for _ in 0..3 {
+            let mut client = node.client(H1).await.send(get("a.test", "/")).await;
+            let mut request = origin.accept().await;
+            request.respond(Head::status(200)).await;
+            client.response().await;
+            if protocol == H2 {
+                request.writer.reset(h2::Reason::INTERNAL_ERROR);
+            }
+            drop(request);
+            assert!(client.reader.rest().await.is_err());
+        }
+        node.logs("is failing").await;
+    }
+}
+
+#[tokio::test]
 async fn a_post_that_http2_turned_away_unprocessed_is_sent_again_whole() {
     let mut origin = Origin::start(H2).await;
     let node = Node::serving(&manifest(&[&origin.address], H2, "")).await;
@@ -220,8 +252,9 @@ async fn a_name_may_be_missing_then_appear_then_move() {
         *answer.lock().unwrap() = Some(Ipv4Addr::new(127, 0, 0, 2));
         eventually(async || client.fetch(get("a.test", "/")).await.body, |body| body == "old").await;
         *answer.lock().unwrap() = Some(Ipv4Addr::new(127, 0, 0, 3));
-        let moved = eventually(async || client.fetch(get("a.test", "/")).await.body, |body| body != "old").await;
-        assert_eq!(moved, "new");
+        // The time to live is the input: the old record's second, and one more for a busy machine.
+        tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+        assert_eq!(client.fetch(get("a.test", "/")).await.body, "new");
     };
     join_all(Pair::plain().map(follow)).await;
 }

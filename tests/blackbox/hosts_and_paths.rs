@@ -101,7 +101,7 @@ async fn no_spelling_of_a_path_gets_round_its_route() {
             assert_eq!(rig.client.fetch(get(HOST, target)).await.head.status, 403, "{target}");
         }
         assert_eq!(rig.forwarded(get(HOST, "/admin/../public/./a%2Fb?c")).await.target, "/public/a%2Fb?c");
-        for target in ["/public/..%2Fadmin", "/public/..;/admin", "/public/..\\admin"] {
+        for target in ["/public/..%2Fadmin", "/public/..;/admin", "/public/..\\admin", "/admin;x", "/admin%2Fusers"] {
             assert_eq!(rig.client.fetch(get(HOST, target)).await.head.status, 400, "{target}");
             rig.reconnect().await;
         }

@@ -222,6 +222,15 @@ async fn an_ambiguous_request_gets_400_and_a_closed_connection() {
 }
 
 #[tokio::test]
+async fn a_chunk_size_that_proxies_read_differently_gets_400() {
+    let rig = Rig::new(Pair { client: H1, origin: H1, tls: false }).await;
+    for body in ["\r\n\r\n", ";x\r\n\r\n", "2;\nxx\r\nab\r\n0\r\n\r\n", "2\nab\r\n0\r\n\r\n", "fffffffffffffffff\r\n"] {
+        let request = format!("POST / HTTP/1.1\r\nHost: {HOST}\r\nTransfer-Encoding: chunked\r\n\r\n{body}");
+        assert!(raw(rig.node.address("http"), request).await.starts_with("HTTP/1.1 400 "), "{body:?}");
+    }
+}
+
+#[tokio::test]
 async fn an_http2_body_that_differs_from_its_length_never_arrives_whole() {
     for pair in Pair::all().filter(|pair| pair.client == H2) {
         let mut rig = Rig::new(pair).await;

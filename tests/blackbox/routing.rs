@@ -95,6 +95,12 @@ async fn plain_http_is_sent_to_https_unless_tls_is_off() {
     assert_eq!(client.fetch(get("a.test", "/x")).await.body, "secure");
     assert_eq!(client.fetch(get("a.test", "/plain")).await.head.status, 404);
 
+    node.apply(
+        &(route("a.b.test/plain", "respond = 'plain'") + &route("*.b.test", "respond = 'secure'\ntls = 'auto'")),
+    )
+    .await;
+    assert_eq!(node.secure_client(H2, "a.b.test").await.fetch(get("a.b.test", "/")).await.body, "secure");
+
     let mapped = Node::start("--public-https-port 443").await;
     mapped.apply(&manifest).await;
     assert_eq!(mapped.get("a.test/x").await.head.field("location"), Some("https://a.test/x"));

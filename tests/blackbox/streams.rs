@@ -146,6 +146,7 @@ async fn a_client_that_leaves_in_its_upload_ends_the_upstream_request() {
         rig.reconnect().await;
         assert!(origin.reader.rest().await.is_err());
         rig.settled().await;
+        rig.node.comes_to_rest().await;
         rig.node.metric_becomes("zarpa_connections_open", 1).await;
     }
 }
@@ -166,6 +167,7 @@ async fn a_client_that_leaves_its_download_ends_the_upstream_request() {
             soon("the upstream to be cut off", async { while origin.writer.write([0; 1000]).await.is_ok() {} }).await;
             rig.settled().await;
         }
+        rig.node.comes_to_rest().await;
         rig.node.metric_becomes("zarpa_connections_open", 1).await;
     }
 }
@@ -207,5 +209,16 @@ async fn a_response_that_ends_with_its_connection_arrives_whole() {
         origin.become_tunnel();
         origin.writer.finish("HTTP/1.0 200 OK\r\n\r\nall of it").await;
         assert_eq!(client.whole_reply().await.body, "all of it");
+        drop(client);
+
+        // TLS can tell such an end from a cut.
+        if pair.tls {
+            let (mut client, mut origin) = rig.begin(get(HOST, "/")).await;
+            origin.become_tunnel();
+            origin.writer.write("HTTP/1.0 200 OK\r\n\r\nhalf").await.unwrap();
+            client.response().await;
+            drop(origin);
+            assert!(client.reader.rest().await.is_err());
+        }
     }
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::Version;
 
 use super::engine::{Chunk, Chunks};
+use super::sizes::SizeLines;
 use crate::message::{Fault, Fields, Frame, Framing, Kind, Sink, Source};
 use crate::wire::Wire;
 
@@ -20,8 +21,9 @@ pub(crate) struct Bodies {
 
 pub(super) enum Reading {
     Length(u64),
-    Chunked(Chunks),
+    Chunked(Chunks, SizeLines),
     UntilClose,
+    Tunnel,
     Done,
 }
 
@@ -39,7 +41,7 @@ impl Reading {
     pub(super) fn new(framing: Framing, chunks: Option<Chunks>) -> Self {
         match (framing, chunks) {
             (Framing { has_body: false, .. }, _) => Self::Done,
-            (_, Some(chunks)) => Self::Chunked(chunks),
+            (_, Some(chunks)) => Self::Chunked(chunks, SizeLines::default()),
             (Framing { length: Some(length), .. }, None) => Self::Length(length),
             (Framing { length: None, .. }, None) => Self::UntilClose,
         }
@@ -83,11 +85,11 @@ impl Bodies {
 
     /// From here on the connection carries bytes both ways, until each side closes.
     pub(super) fn become_tunnel(&mut self) {
-        (self.reading, self.writing, self.keep_alive) = (Reading::UntilClose, Writing::UntilClose, false);
+        (self.reading, self.writing, self.keep_alive) = (Reading::Tunnel, Writing::UntilClose, false);
     }
 
     fn end_chunked(&mut self) {
-        if let Reading::Chunked(chunks) = std::mem::replace(&mut self.reading, Reading::Done) {
+        if let Reading::Chunked(chunks, _) = std::mem::replace(&mut self.reading, Reading::Done) {
             match chunks.finish() {
                 // The decoder was handed all of the input, so there is nothing to put this before.
                 Some(rest) => self.wire.input = rest,
@@ -120,26 +122,29 @@ impl Source for Bodies {
                     *left -= input.len() as u64;
                     return Poll::Ready(Ok(Frame::Data(input.split().freeze())));
                 }
-                Reading::UntilClose if !input.is_empty() => {
+                Reading::UntilClose | Reading::Tunnel if !input.is_empty() => {
                     return Poll::Ready(Ok(Frame::Data(input.split().freeze())));
                 }
-                Reading::Chunked(chunks) => match chunks.next()? {
+                Reading::Chunked(chunks, sizes) => match chunks.next()? {
                     Chunk::Data(data) => return Poll::Ready(Ok(Frame::Data(data))),
                     Chunk::End => {
                         self.end_chunked();
                         continue;
                     }
                     Chunk::Hungry if !input.is_empty() => {
+                        sizes.check(input)?;
                         chunks.feed(input.split().freeze());
                         continue;
                     }
                     Chunk::Hungry => {}
                 },
-                Reading::Length(_) | Reading::UntilClose => {}
+                Reading::Length(_) | Reading::UntilClose | Reading::Tunnel => {}
             }
             if ready!(self.wire.poll_fill(cx))? == 0 {
-                if !matches!(self.reading, Reading::UntilClose) {
-                    return Poll::Ready(Err(Fault::Closed));
+                match self.reading {
+                    Reading::UntilClose if !self.wire.cut => {}
+                    Reading::Tunnel => {}
+                    _ => return Poll::Ready(Err(Fault::Closed)),
                 }
                 (self.reading, self.keep_alive) = (Reading::Done, false);
             }

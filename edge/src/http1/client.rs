@@ -2,10 +2,12 @@
 
 use std::task::{Context, Poll, ready};
 
+use bytes::Buf;
 use http::{Method, StatusCode};
 
 use super::body::{Bodies, Reading, Writing, is_persistent};
 use super::engine::{self, Parsed};
+use super::plain;
 use super::scan::Scan;
 use crate::message::{Fault, Framing, Kind, RequestHead, ResponseHead};
 use crate::settings::Limits;
@@ -53,8 +55,10 @@ impl Call {
                 }
                 let scanned = self.scan.advance(input, MAX_RESPONSE_HEAD, Limits::MAX_HEAD_FIELDS);
                 if let Some(length) = scanned.map_err(|_| Fault::Malformed("the response head is too large"))? {
-                    let parsed = engine::parse_response(input.split_to(length).freeze()).map_err(Fault::Malformed)?;
-                    return Poll::Ready(self.begin_response(parsed));
+                    let raw = &input[..length];
+                    let parsed = plain::parse_response(raw).map_or_else(|| engine::parse_response(raw), Ok);
+                    input.advance(length);
+                    return Poll::Ready(self.begin_response(parsed.map_err(Fault::Malformed)?));
                 }
             }
             if ready!(self.bodies.wire.poll_fill(cx))? == 0 {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use bytes::{Bytes, BytesMut};
-use http::Version;
+use http::{HeaderValue, Method, StatusCode, Version};
 use parking_lot::Mutex;
 use pingora_core::protocols::http::v1::{client, server};
 use pingora_core::protocols::raw_connect::ProxyDigest;
@@ -38,78 +38,80 @@ pub(super) enum Chunk {
     End,
 }
 
+impl Parsed<RequestHead> {
+    pub(super) fn request(
+        method: Method,
+        target: Bytes,
+        version: Version,
+        fields: Fields,
+        chunks: Option<Chunks>,
+    ) -> Self {
+        let length = fields.content_length();
+        let framing = Framing { length, has_body: length.map_or(chunks.is_some(), |length| length > 0) };
+        let head = RequestHead { method, target, version, fields, framing, upgrade: false, accepts_trailers: false };
+        Self { head, version, chunks }
+    }
+}
+
+impl Parsed<ResponseHead> {
+    pub(super) fn response(status: StatusCode, reason: Option<&str>, version: Version, fields: Fields) -> Self {
+        let length = fields.content_length();
+        let reason = reason.filter(|&reason| Some(reason) != status.canonical_reason()).map(Box::from);
+        let head = ResponseHead { status, reason, fields, framing: Framing { length, has_body: length != Some(0) } };
+        Self { head, version, chunks: None }
+    }
+}
+
 /// `raw` is one whole head. The error says why it is refused.
-pub(super) fn parse_request(raw: BytesMut) -> Result<Parsed<RequestHead>, &'static str> {
-    let size = raw.len();
-    let (raw, target) = take_target(raw).ok_or("malformed request line")?;
-    let mut session = server::HttpSession::new(Box::new(Feed::default()));
+pub(super) fn parse_request(raw: &[u8]) -> Result<Parsed<RequestHead>, &'static str> {
+    let (without_target, target) = take_target(raw).ok_or("malformed request line")?;
+    let mut session = Box::new(server::HttpSession::new(Box::new(Feed::default())));
     session.set_read_timeout(None);
     session.set_pipelining_enabled(true);
-    session.set_pipelined_prefix(raw);
+    session.set_pipelined_prefix(without_target);
     if !matches!(at_once(session.read_request()), Some(Ok(Some(_)))) {
         return Err("malformed head, repeated Host, or ambiguous framing");
     }
     let parsed = session.req_header();
-    let mut fields = Fields::with_capacity(parsed.headers.len(), size);
-    parsed.case_header_iter().for_each(|(name, value)| fields.push(name.as_slice(), value));
-    let chunked = is_chunked(&fields, || session.get_headers_raw_bytes())?;
-    let version = parsed.version;
-    let head = RequestHead {
-        method: parsed.method.clone(),
-        target,
-        version,
-        framing: framing(&fields, chunked, false),
-        fields,
-        upgrade: false,
-        accepts_trailers: false,
-    };
-    Ok(Parsed { head, version, chunks: chunked.then(|| Chunks::Request(Box::new(session))) })
+    let fields = in_order(parsed.case_header_iter().map(|(name, value)| (name.as_slice(), value)), raw.len());
+    let (method, version) = (parsed.method.clone(), parsed.version);
+    let chunks = is_chunked(&fields, raw)?.then_some(Chunks::Request(session));
+    Ok(Parsed::request(method, target, version, fields, chunks))
 }
 
 /// Takes the target out of the request line, and leaves `/` in its place. Pingora refuses some
 /// targets that apps accept (`?q="x"`), and an absolute one whose `Host` differs.
-fn take_target(mut raw: BytesMut) -> Option<(BytesMut, Bytes)> {
-    let line = &raw[..memchr::memchr(b'\n', &raw)?];
+fn take_target(raw: &[u8]) -> Option<(BytesMut, Bytes)> {
+    let line = &raw[..memchr::memchr(b'\n', raw)?];
     let start = memchr::memchr(b' ', line)? + 1;
     let end = memchr::memrchr(b' ', line).filter(|&end| end > start)?;
-    let target = &line[start..end];
-    if target.iter().any(|&b| b <= b' ' || b == 0x7f) {
-        return None;
-    }
-    let target = Bytes::copy_from_slice(target);
-    let unused = target.len() - 1;
-    raw.copy_within(..start, unused);
-    raw[end - 1] = b'/';
-    bytes::Buf::advance(&mut raw, unused);
-    Some((raw, target))
+    let target = Some(&line[start..end]).filter(|target| target.iter().all(|&b| b > b' ' && b != 0x7f))?;
+    let rest = Bytes::from([&raw[..start], b"/", &raw[end..]].concat());
+    Some((rest.into(), Bytes::copy_from_slice(target)))
 }
 
-pub(super) fn parse_response(raw: Bytes) -> Result<Parsed<ResponseHead>, &'static str> {
+pub(super) fn parse_response(raw: &[u8]) -> Result<Parsed<ResponseHead>, &'static str> {
     const MALFORMED: &str = "malformed response head";
-    let size = raw.len();
-    let mut session = client::HttpSession::new(Box::new(Feed(Mutex::new(raw))));
+    let mut session = Box::new(client::HttpSession::new(Box::new(Feed(Mutex::new(Bytes::copy_from_slice(raw))))));
     at_once(session.read_response()).and_then(Result::ok).ok_or(MALFORMED)?;
     let parsed = session.resp_header().ok_or(MALFORMED)?;
-    let mut fields = Fields::with_capacity(parsed.headers.len(), size);
-    parsed.case_header_iter().for_each(|(name, value)| fields.push(name.as_slice(), value));
-    let chunked = is_chunked(&fields, || session.get_headers_raw_bytes())?;
-    let version = parsed.version;
-    let head = ResponseHead {
-        status: parsed.status,
-        reason: parsed.get_reason_phrase().filter(|&r| Some(r) != parsed.status.canonical_reason()).map(Box::from),
-        framing: framing(&fields, chunked, true),
-        fields,
-    };
-    Ok(Parsed { head, version, chunks: chunked.then(|| Chunks::Response(Box::new(session))) })
+    let fields = in_order(parsed.case_header_iter().map(|(name, value)| (name.as_slice(), value)), raw.len());
+    let chunked = is_chunked(&fields, raw)?;
+    let response = Parsed::response(parsed.status, parsed.get_reason_phrase(), parsed.version, fields);
+    Ok(Parsed { chunks: chunked.then_some(Chunks::Response(session)), ..response })
 }
 
-fn framing(fields: &Fields, chunked: bool, until_close: bool) -> Framing {
-    let length = fields.content_length();
-    Framing { length, has_body: length.map_or(chunked || until_close, |length| length > 0) }
+/// Pingora groups fields by name. Each name still lies in the head's buffer, which gives the order.
+fn in_order<'a>(grouped: impl Iterator<Item = (&'a [u8], &'a HeaderValue)>, size: usize) -> Fields {
+    let mut lines: Vec<_> = grouped.collect();
+    lines.sort_by_key(|(name, _)| name.as_ptr());
+    let mut fields = Fields::with_capacity(lines.len(), size);
+    lines.into_iter().for_each(|(name, value)| fields.push(name, value));
+    fields
 }
 
 /// Stricter than Pingora, which drops a `Content-Length` beside `Transfer-Encoding` silently.
-fn is_chunked(fields: &Fields, raw: impl FnOnce() -> Bytes) -> Result<bool, &'static str> {
+fn is_chunked(fields: &Fields, raw: &[u8]) -> Result<bool, &'static str> {
     let mut codings = fields.tokens(Kind::TransferEncoding);
     let Some(coding) = codings.next() else { return Ok(false) };
     if !coding.eq_ignore_ascii_case(b"chunked") || codings.next().is_some() {
@@ -118,7 +120,7 @@ fn is_chunked(fields: &Fields, raw: impl FnOnce() -> Bytes) -> Result<bool, &'st
     let is_length = |line: &[u8]| {
         line.split(|&b| b == b':').next().is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(b"content-length"))
     };
-    if raw().split(|&b| b == b'\n').any(is_length) {
+    if raw.split(|&b| b == b'\n').any(is_length) {
         return Err("both Content-Length and Transfer-Encoding");
     }
     Ok(true)

@@ -3,8 +3,10 @@
 mod body;
 mod client;
 mod engine;
+mod plain;
 mod scan;
 mod server;
+mod sizes;
 
 pub(crate) use self::client::Call;
 pub(crate) use self::server::{refuse_plain_http, serve};

@@ -2,32 +2,31 @@
 
 use std::future::poll_fn;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 use http::{StatusCode, Version};
 use tokio::time::Instant;
 
 use super::body::{Bodies, Reading, Writing, is_persistent};
 use super::engine::{self, Parsed};
+use super::plain;
 use super::scan::Scan;
 use crate::answer::Refusal;
 use crate::connection::Client;
 use crate::deadline::Deadline;
-use crate::message::{Downstream, Fault, Kind, Presence, RequestHead, ResponseHead, Sink, Source, Then};
-use crate::request;
+use crate::message::{Downstream, Fault, Kind, Presence, RequestHead, ResponseHead, Sink, Source};
 use crate::wire::Wire;
 use crate::worker::Worker;
+use crate::{linger, request};
 
-/// A socket that is closed with input unread sends a reset, which can destroy the answer on its
-/// way. So input is first read and dropped: until it pauses, and for a bounded time in all.
-const LINGER_PAUSE: Duration = Duration::from_secs(2);
-const LINGER_TOTAL: Duration = Duration::from_secs(30);
+/// Reading goes on during a request, to notice a client that leaves, until this much is waiting.
+const MAX_READ_AHEAD: usize = 4 << 10;
 
 struct Connection<'a> {
     worker: &'a Worker,
     bodies: Bodies,
     version: Version,
+    is_head: bool,
     half_closed: bool,
     aborted: bool,
 }
@@ -39,10 +38,10 @@ pub(crate) async fn serve(worker: &Worker, client: &Client, wire: Wire, head_due
     let (mut due, mut idle) = (head_due, false);
     let unread = loop {
         let head = connection.read_head(&mut deadline, due, idle).await;
-        match head.map(|raw| raw.and_then(|raw| connection.begin_request(raw))) {
+        match head.map(|length| length.and_then(|length| connection.begin_request(length))) {
             None => break false,
             Some(Err(refusal)) => {
-                connection.bodies.keep_alive = false;
+                connection.distrust();
                 request::refuse(worker, client, refusal, &mut connection, &mut deadline).await;
                 break true;
             }
@@ -63,7 +62,7 @@ pub(crate) async fn serve(worker: &Worker, client: &Client, wire: Wire, head_due
 pub(crate) async fn refuse_plain_http(worker: &Worker, client: &Client, wire: Wire) {
     let mut connection = Connection::new(worker, wire);
     let mut deadline = Deadline::default();
-    connection.bodies.keep_alive = false;
+    connection.distrust();
     let refusal = Refusal::BadRequest("plain HTTP was sent to the HTTPS port");
     request::refuse(worker, client, refusal, &mut connection, &mut deadline).await;
     connection.close(&mut deadline, true).await;
@@ -71,16 +70,24 @@ pub(crate) async fn refuse_plain_http(worker: &Worker, client: &Client, wire: Wi
 
 impl<'a> Connection<'a> {
     fn new(worker: &'a Worker, wire: Wire) -> Self {
-        Self { worker, bodies: Bodies::new(wire), version: Version::HTTP_11, half_closed: false, aborted: false }
+        Self {
+            worker,
+            bodies: Bodies::new(wire),
+            version: Version::HTTP_11,
+            is_head: false,
+            half_closed: false,
+            aborted: false,
+        }
     }
 
-    /// `None` when no request is coming. While `idle`, `due` is for the first byte alone.
+    /// Waits for a whole head, and returns its length; `None` when no request is coming.
+    /// While `idle`, `due` is for the first byte alone.
     async fn read_head(
         &mut self,
         deadline: &mut Deadline,
         mut due: Instant,
         mut idle: bool,
-    ) -> Option<Result<BytesMut, Refusal>> {
+    ) -> Option<Result<usize, Refusal>> {
         let limits = self.worker.limits();
         let wire = &mut self.bodies.wire;
         let mut scan = Scan::default();
@@ -91,7 +98,7 @@ impl<'a> Connection<'a> {
                 if !wire.input.is_empty() {
                     let had_line = scan.lines() > 0;
                     match scan.advance(&wire.input, limits.head_size, limits.head_fields) {
-                        Ok(Some(length)) => return Poll::Ready(Some(Ok(wire.input.split_to(length)))),
+                        Ok(Some(length)) => return Poll::Ready(Some(Ok(length))),
                         Err(_) => return Poll::Ready(Some(Err(Refusal::HeadTooLarge))),
                         Ok(None) if !had_line && !may_become_request(&wire.input, scan.lines() > 0) => {
                             return Poll::Ready(Some(Err(Refusal::BadRequest("this is not HTTP"))));
@@ -113,9 +120,12 @@ impl<'a> Connection<'a> {
         .await
     }
 
-    fn begin_request(&mut self, raw: BytesMut) -> Result<RequestHead, Refusal> {
-        let Parsed { mut head, version, chunks } = engine::parse_request(raw).map_err(Refusal::BadRequest)?;
-        self.version = version;
+    fn begin_request(&mut self, length: usize) -> Result<RequestHead, Refusal> {
+        let raw = &self.bodies.wire.input[..length];
+        let parsed = plain::parse_request(raw).map_or_else(|| engine::parse_request(raw), Ok);
+        self.bodies.wire.input.advance(length);
+        let Parsed { mut head, version, chunks } = parsed.map_err(Refusal::BadRequest)?;
+        (self.version, self.is_head) = (version, head.method == http::Method::HEAD);
         self.bodies.keep_alive = is_persistent(version, &head.fields);
         self.bodies.reading = Reading::new(head.framing, chunks);
         if version == Version::HTTP_10 {
@@ -139,22 +149,13 @@ impl<'a> Connection<'a> {
 
     async fn close(self, deadline: &mut Deadline, unread: bool) {
         let Bodies { mut wire, writing, .. } = self.bodies;
-        let started = Instant::now();
-        if self.aborted {
-            deadline.run(started + LINGER_PAUSE, poll_fn(|cx| wire.poll_flush(cx))).await;
-            // Any other framing shows the cut by itself.
-            if writing == Writing::UntilClose {
-                wire.reset();
-            }
-            return;
+        if !self.aborted {
+            return linger::close(wire, deadline, unread).await;
         }
-        deadline.run(started + LINGER_PAUSE, poll_fn(|cx| wire.poll_shutdown(cx))).await;
-        while unread && started.elapsed() < LINGER_TOTAL {
-            wire.input.clear();
-            let read = deadline.run(Instant::now() + LINGER_PAUSE, poll_fn(|cx| wire.poll_fill(cx))).await;
-            if !matches!(read, Some(Ok(1..))) {
-                break;
-            }
+        deadline.run(Instant::now() + linger::PAUSE, poll_fn(|cx| wire.poll_flush(cx))).await;
+        // Any other framing shows the cut by itself.
+        if writing == Writing::UntilClose {
+            wire.reset();
         }
     }
 }
@@ -192,13 +193,14 @@ impl Downstream for Connection<'_> {
         &mut self.bodies
     }
 
-    fn send_head(&mut self, head: &ResponseHead, then: Then) -> Result<(), Fault> {
+    fn send_head(&mut self, head: &ResponseHead) -> Result<(), Fault> {
         let modern = self.version == Version::HTTP_11;
         if head.is_interim() && !modern {
             return Ok(());
         }
+        // The rest of an unfinished upload may never be read, and this head is the last chance to say so.
         let keep_alive = self.bodies.keep_alive
-            && (then == Then::ReadOn || (then == Then::StopReading && self.bodies.is_read()))
+            && self.bodies.is_read()
             && (modern || head.framing.length.is_some() || !head.framing.has_body)
             && !self.worker.is_draining();
 
@@ -222,21 +224,31 @@ impl Downstream for Connection<'_> {
                 (false, _) => out.extend_from_slice(b"Connection: close\r\n"),
             }
             self.bodies.keep_alive = keep_alive;
-            self.bodies.end_head(head.framing, modern);
+            let mut framing = head.framing;
+            // HTTP/1 has no other way to say that a body is empty.
+            if !framing.has_body && ResponseHead::may_have_body(head.status, self.is_head) {
+                framing.length = Some(0);
+            }
+            self.bodies.end_head(framing, modern);
         }
         Ok(())
     }
 
     fn presence(&mut self, cx: &mut Context<'_>) -> Presence {
-        // Reading the body shows a departure by itself, and a pipelined request can wait unread.
-        if !self.half_closed && self.bodies.is_read() && self.bodies.wire.input.is_empty() {
+        // Reading the body shows a departure by itself.
+        while !self.half_closed && self.bodies.is_read() && self.bodies.wire.input.len() < MAX_READ_AHEAD {
             match self.bodies.wire.poll_fill(cx) {
                 Poll::Ready(Ok(0)) => self.half_closed = true,
                 Poll::Ready(Err(_)) => return Presence::Gone,
-                Poll::Ready(Ok(_)) | Poll::Pending => {}
+                Poll::Ready(Ok(_)) => {}
+                Poll::Pending => break,
             }
         }
         if self.half_closed { Presence::HalfClosed } else { Presence::Present }
+    }
+
+    fn distrust(&mut self) {
+        self.bodies.keep_alive = false;
     }
 
     fn abort(&mut self, _: h2::Reason) {

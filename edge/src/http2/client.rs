@@ -108,11 +108,7 @@ impl Call {
         }
         let response = ready!(Pin::new(&mut self.response).poll(cx))?;
         let has_body = !response.body().is_end_stream() && ResponseHead::may_have_body(response.status(), self.is_head);
-        let mut head = to_head(&response, has_body);
-        // HTTP/1 has no other way to say that the body is empty.
-        if !has_body && ResponseHead::may_have_body(head.status, self.is_head) {
-            head.framing.length = Some(0);
-        }
+        let head = to_head(&response, has_body);
         self.bodies.incoming = Some(response.into_body());
         Poll::Ready(Ok(head))
     }

@@ -32,6 +32,11 @@ impl Link {
         Self(Rc::new(RefCell::new(Inner { wire, heads: Some(heads) })))
     }
 
+    /// `None` while the connection still holds it.
+    pub(super) fn into_wire(self) -> Option<Wire> {
+        Rc::into_inner(self.0).map(|inner| inner.into_inner().wire)
+    }
+
     pub(super) fn flush(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.0.borrow_mut().wire.poll_flush(cx)
     }

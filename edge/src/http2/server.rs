@@ -19,9 +19,8 @@ use super::{SEND_BUFFER, STREAM_WINDOW, to_fields, to_map};
 use crate::answer::Refusal;
 use crate::connection::Client;
 use crate::deadline::Deadline;
-use crate::message::{
-    Downstream, Fault, Frame, Framing, Kind, Presence, RequestHead, ResponseHead, Sink, Source, Then,
-};
+use crate::linger;
+use crate::message::{Downstream, Fault, Frame, Framing, Kind, Presence, RequestHead, ResponseHead, Sink, Source};
 use crate::settings::Limits;
 use crate::wire::Wire;
 use crate::worker::Worker;
@@ -81,11 +80,18 @@ pub(crate) async fn serve(worker: Rc<Worker>, client: Client, wire: Wire, prefac
     let resets_left = Cell::new((limits.resets as f32, now));
     let session = Rc::new(Session { worker, client, open: Cell::new(0), last_active: Cell::new(now), resets_left });
     let mut connection = Connection { h2, link, session, deadline, head_due: None, going_away: false };
-    poll_fn(|cx| connection.poll(cx)).await;
+    let orderly = poll_fn(|cx| connection.poll(cx)).await;
+    let Connection { h2, link, mut deadline, .. } = connection;
+    drop(h2);
+    // A client that is still reading sends window updates.
+    if let Some(wire) = link.into_wire().filter(|_| orderly) {
+        linger::close(wire, &mut deadline, true).await;
+    }
 }
 
 impl Connection {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    /// Ends with whether the connection was closed in good order.
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
         let limits = *self.session.worker.limits();
         if self.session.worker.is_draining() {
             self.go_away();
@@ -94,14 +100,11 @@ impl Connection {
             self.h2.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
         }
         while let Poll::Ready(next) = self.h2.poll_accept(cx) {
-            let Some(Ok((request, respond))) = next else {
-                let _ = self.link.flush(cx);
-                return Poll::Ready(());
-            };
+            let Some(Ok((request, respond))) = next else { return Poll::Ready(next.is_none()) };
             self.accept(request, respond, &limits);
         }
         let flushed = match self.link.flush(cx) {
-            Poll::Ready(Err(_)) => return Poll::Ready(()),
+            Poll::Ready(Err(_)) => return Poll::Ready(false),
             flushed => flushed.is_ready(),
         };
 
@@ -111,14 +114,14 @@ impl Connection {
                 .unwrap_or_else(|| (head, Instant::now() + limits.head_timeout))
         });
         if let Some((_, due)) = self.head_due {
-            return self.deadline.poll(cx, due);
+            return self.deadline.poll(cx, due).map(|()| false);
         }
         let patience = if self.going_away && flushed { GOAWAY_GRACE } else { limits.idle_timeout };
         while self.deadline.poll(cx, self.session.last_active.get() + patience).is_ready() {
             if self.session.open.get() > 0 {
                 self.session.last_active.set(Instant::now());
             } else if self.going_away {
-                return Poll::Ready(());
+                return Poll::Ready(true);
             } else {
                 self.go_away();
                 cx.waker().wake_by_ref();
@@ -226,7 +229,7 @@ impl Downstream for Stream {
         &mut self.bodies
     }
 
-    fn send_head(&mut self, head: &ResponseHead, _: Then) -> Result<(), Fault> {
+    fn send_head(&mut self, head: &ResponseHead) -> Result<(), Fault> {
         let mut response = Response::new(());
         *response.status_mut() = head.status;
         if head.is_interim() {

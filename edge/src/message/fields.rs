@@ -242,6 +242,12 @@ impl Fields {
     }
 }
 
+impl std::fmt::Debug for Fields {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.iter().try_for_each(|(_, name, value)| write!(f, "[{}: {}]", name.escape_ascii(), value.escape_ascii()))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,6 +10,7 @@ use http::{Method, StatusCode, Version};
 
 pub(crate) use self::fields::{Fields, Kind};
 
+#[derive(Debug)]
 pub(crate) struct RequestHead {
     pub(crate) method: Method,
     /// Path and query as sent, or `*`.
@@ -23,6 +24,7 @@ pub(crate) struct RequestHead {
     pub(crate) accepts_trailers: bool,
 }
 
+#[derive(Debug)]
 pub(crate) struct ResponseHead {
     pub(crate) status: StatusCode,
     /// Only where it is not the usual one.
@@ -79,21 +81,13 @@ pub(crate) trait Downstream {
     /// The source of the request's body, and the sink of the response's.
     fn bodies(&mut self) -> &mut (impl Source + Sink);
     /// Queues an interim or final head.
-    fn send_head(&mut self, head: &ResponseHead, then: Then) -> Result<(), Fault>;
+    fn send_head(&mut self, head: &ResponseHead) -> Result<(), Fault>;
     /// Also arranges a wake-up for when the answer changes.
     fn presence(&mut self, cx: &mut Context<'_>) -> Presence;
+    /// Makes this request the connection's last, where requests share one stream of bytes.
+    fn distrust(&mut self) {}
     /// Ends a response that has begun, so that the client can't take it for whole.
     fn abort(&mut self, reason: h2::Reason);
-}
-
-/// What becomes of the client's input after a final head. HTTP/1 must announce it in that head.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Then {
-    /// What remains of the request's body is still read.
-    ReadOn,
-    StopReading,
-    /// Nothing more on this connection can be trusted.
-    Close,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -119,7 +113,8 @@ impl RequestHead {
     }
 
     pub(crate) fn is_grpc(&self) -> bool {
-        self.fields.get(Kind::ContentType).is_some_and(|value| value.starts_with(b"application/grpc"))
+        self.version == Version::HTTP_2
+            && self.fields.get(Kind::ContentType).is_some_and(|value| value.starts_with(b"application/grpc"))
     }
 }
 

@@ -98,11 +98,12 @@ fn find<'a>(snapshot: &'a Snapshot, host: &str, target: &Target<'_>) -> Result<&
     }
     let find = |path: &[u8]| snapshot.find(host, &path::match_form(path));
     let route = find(&target.path).ok_or(Refusal::NoRoute)?;
-    // Some servers would take `/public/..%2Fadmin` to `/admin`, round that route's rules.
-    if path::resolve_hidden_dots(&target.path)
-        .is_some_and(|lenient| find(&lenient).is_none_or(|other| other.key != route.key))
-    {
-        return Err(Refusal::BadRequest("the path hides a dot segment that leaves its route"));
+    // Some servers take `/public/..%2Fadmin` or `/admin;x` to `/admin`, round that route's rules.
+    // The route's own prefix is read the same way, for one that holds such characters itself.
+    let meant = find(&path::lenient_form(route.path.as_bytes())).map(|route| &route.key);
+    let reached = find(&path::lenient_form(&target.path)).map(|route| &route.key);
+    if reached != meant {
+        return Err(Refusal::BadRequest("servers differ on which route this path belongs to"));
     }
     Ok(route)
 }

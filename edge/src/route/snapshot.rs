@@ -82,7 +82,10 @@ impl Snapshot {
     /// Where the certificate for `host` comes from: `Internal` or `Own`, or else `Off`.
     /// `None` if no route covers the host.
     pub(super) fn tls(&self, host: &str) -> Option<&Tls> {
-        let tls = &self.sites(host).next()?.tls;
+        // A path that the host's own plain routes leave over may still be a wildcard's.
+        let mut settings = self.sites(host).map(|site| &site.tls).peekable();
+        let first = *settings.peek()?;
+        let tls = settings.find(|tls| **tls != Tls::Off).unwrap_or(first);
         if *tls != Tls::Auto {
             return Some(tls);
         }

@@ -226,7 +226,7 @@ impl Reader {
         while let Some(piece) = soon("the body", self.piece()).await? {
             body.extend(piece);
         }
-        Ok(String::from_utf8(body).unwrap())
+        Ok(String::from_utf8_lossy(&body).into_owned())
     }
 
     /// Reads a response to its end, or to where it breaks.
@@ -256,7 +256,7 @@ async fn read_http1_head(io: &mut (impl AsyncBufReadExt + Unpin)) -> Option<Head
         response.headers
     } else {
         let mut request = httparse::Request::new(&mut fields);
-        request.parse(&text).unwrap();
+        request.parse(&text).ok()?;
         (head.method, head.target) = (request.method.unwrap().into(), request.path.unwrap().into());
         request.headers
     };

@@ -202,6 +202,20 @@ impl Node {
         kib.unwrap() >> 10
     }
 
+    /// Waits for a tenth of a second in which it uses no CPU, which a busy loop never gives.
+    pub(crate) async fn comes_to_rest(&self) {
+        let ticks = || {
+            let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+            stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>()
+        };
+        let used = async || {
+            let before = ticks();
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            ticks() - before
+        };
+        eventually(used, |&ticks| ticks == 0).await;
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(self.process.as_ref().unwrap()), signal).unwrap();
     }
