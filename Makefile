@@ -1,4 +1,7 @@
-.PHONY: demo test lint bench bench-routing
+.PHONY: demo test lint bench bench-proxies bench-cluster bench-routing
+
+# Nothing may be built while something else is measured.
+.NOTPARALLEL:
 
 # Servers live in sbin, which is not on every user's path.
 export PATH := $(PATH):/usr/sbin:/sbin
@@ -19,10 +22,16 @@ lint:
 	target/venv/bin/ruff format --check tests
 	shellcheck .ci/run scripts/*
 
-# For example: make bench ARGS="--work http1 --proxies zarpa,nginx --rounds 9"
-bench:
+bench: bench-proxies bench-cluster
+
+# For example: make bench-proxies ARGS="--work http1 --proxies zarpa,nginx --rounds 9"
+bench-proxies:
 	@scripts/provide build bench
 	cargo bench --locked --bench proxies -- $(ARGS)
+
+bench-cluster:
+	@scripts/provide build bench
+	cargo bench --locked --bench cluster
 
 bench-routing:
 	@scripts/provide build

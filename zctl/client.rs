@@ -1,28 +1,183 @@
-//! The connection from a command to a node.
+//! A command's calls to a cluster: through a node's socket or its API port, and again if need be.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Response, Status};
+use tonic::metadata::{Ascii, MetadataValue};
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Channel;
+use tonic::{Code, Request, Response, Status};
 use zarpa_proto::v1::control_client::ControlClient;
+use zarpa_proto::v1::{ApplyRequest, ChangeOptions, Manifest, Outcome};
+use zarpa_proto::{parts, trust};
 
+use crate::context::Context;
 use crate::data_dir::DataDir;
+use crate::output;
 
-/// A node that does not answer a ping is given up on, however long a call may rightly take.
-const PING_EVERY: Duration = Duration::from_secs(2);
-const PING_TIMEOUT: Duration = Duration::from_secs(8);
+/// Long enough for an election, and short enough to tell soon that there is no quorum.
+const RETRY_FOR: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_millis(50);
 /// An outcome lists every change of a manifest.
 const MAX_REPLY: usize = 1 << 30;
+const UNKNOWN: &str = "the outcome is unknown";
 
-pub(crate) type Client = ControlClient<Channel>;
+pub(crate) type Api = ControlClient<InterceptedService<Channel, Bearer>>;
 
-pub(crate) async fn connect(directory: &DataDir) -> Result<Client> {
-    let stream = async { UnixStream::connect(&directory.socket()?.path).await };
-    let stream = stream.await.map_err(|error| match error.kind() {
+pub(crate) struct Bearer(Option<MetadataValue<Ascii>>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}
+
+pub(crate) enum Destination {
+    Socket(DataDir),
+    Cluster(Context),
+}
+
+pub(crate) struct Client {
+    destination: Destination,
+    api: Option<Api>,
+    said_stale: bool,
+}
+
+/// Options under which a change is made once, however often it is sent.
+pub(crate) fn once() -> ChangeOptions {
+    use std::hash::{BuildHasher, RandomState};
+    let random = || RandomState::new().hash_one(std::process::id());
+    ChangeOptions { idempotency_key: format!("{:016x}{:016x}", random(), random()), ..ChangeOptions::default() }
+}
+
+impl Client {
+    pub(crate) fn new(destination: Destination) -> Self {
+        Self { destination, api: None, said_stale: false }
+    }
+
+    pub(crate) async fn read<T>(
+        &mut self,
+        call: impl AsyncFnMut(&mut Api) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
+        self.call(RETRY_FOR, false, call).await
+    }
+
+    /// All pages. `page` gets a page's token, and gives its items and the next token.
+    pub(crate) async fn list<T>(
+        &mut self,
+        page: impl AsyncFn(&mut Api, String) -> Result<Response<(Vec<T>, String)>, Status>,
+    ) -> Result<Vec<T>> {
+        let (mut all, mut token) = (Vec::new(), String::new());
+        loop {
+            let (items, next) = self.read(async |api| page(api, token.clone()).await).await?;
+            all.extend(items);
+            if next.is_empty() {
+                return Ok(all);
+            }
+            token = next;
+        }
+    }
+
+    /// `call` must be safe to repeat.
+    pub(crate) async fn change<T>(
+        &mut self,
+        timeout: Duration,
+        call: impl AsyncFnMut(&mut Api) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
+        self.call(timeout.min(RETRY_FOR), true, call).await
+    }
+
+    pub(crate) async fn apply(
+        &mut self,
+        manifest: Manifest,
+        options: Option<ChangeOptions>,
+        prune: bool,
+    ) -> Result<Outcome> {
+        let timeout =
+            options.as_ref().map(|options| Duration::from_millis(options.timeout_ms)).filter(|it| !it.is_zero());
+        let parts = parts::split(manifest);
+        let common = ApplyRequest { manifest: None, options, prune, parts: parts.len() as u32 };
+        let requests: Vec<_> =
+            parts.into_iter().map(|part| ApplyRequest { manifest: Some(part), ..common.clone() }).collect();
+        self.change(timeout.unwrap_or(RETRY_FOR), async |api| api.apply(tokio_stream::iter(requests.clone())).await)
+            .await
+    }
+
+    async fn call<T>(
+        &mut self,
+        patience: Duration,
+        changes: bool,
+        mut call: impl AsyncFnMut(&mut Api) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
+        let (mut first_failure, mut in_doubt) = (None, false);
+        let tell = |message: String, in_doubt: bool| match message {
+            _ if !changes => anyhow!("{}", message.replace(&format!(", so {UNKNOWN}"), "")),
+            _ if in_doubt && !message.contains(UNKNOWN) => {
+                anyhow!("{message}; an earlier try may have been stored, so {UNKNOWN}")
+            }
+            _ => anyhow!("{message}"),
+        };
+        loop {
+            let mut api = match self.api.take() {
+                Some(api) => api,
+                None => self.connect().await.map_err(|error| tell(format!("{error:#}"), in_doubt))?,
+            };
+            let status = match call(&mut api).await {
+                Ok(response) => {
+                    if response.metadata().contains_key(trust::STALE_HEADER)
+                        && !std::mem::replace(&mut self.said_stale, true)
+                    {
+                        output::note(
+                            "warning: this node has no leader with a quorum, so it answers from what it has, which may be stale",
+                        );
+                    }
+                    self.api = Some(api);
+                    return Ok(response.into_inner());
+                }
+                Err(status) => status,
+            };
+            // Only a status made on this side has a source.
+            let lost = std::error::Error::source(&status).is_some() || status.code() == Code::Cancelled;
+            let message =
+                if lost { format!("the node stopped answering, so {UNKNOWN}") } else { status.message().to_owned() };
+            in_doubt |= message.contains(UNKNOWN) || message.contains("is stored");
+            if !lost && status.code() != Code::Unavailable {
+                return Err(tell(message, in_doubt));
+            }
+            if first_failure.get_or_insert_with(Instant::now).elapsed() >= patience {
+                return Err(tell(message, in_doubt));
+            }
+            if let Destination::Cluster(context) = &mut self.destination {
+                context.servers.rotate_left(1);
+            }
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
+    }
+
+    async fn connect(&mut self) -> Result<Api> {
+        let (channel, bearer) = match &mut self.destination {
+            Destination::Socket(directory) => (connect_socket(directory).await?, None),
+            Destination::Cluster(context) => {
+                let bearer =
+                    format!("Bearer {}", context.token).parse().map_err(|_| anyhow!("the token is not valid"))?;
+                (connect_any(context).await?, Some(bearer))
+            }
+        };
+        Ok(ControlClient::with_interceptor(channel, Bearer(bearer)).max_decoding_message_size(MAX_REPLY))
+    }
+}
+
+async fn connect_socket(directory: &DataDir) -> Result<Channel> {
+    let channel =
+        async { trust::channel_over(TokioIo::new(UnixStream::connect(&directory.socket()?.path).await?)).await };
+    channel.await.map_err(|error| match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
             anyhow!("no node is running in {directory}: start one with `zctl serve`, or pass its --data-dir")
         }
@@ -30,42 +185,18 @@ pub(crate) async fn connect(directory: &DataDir) -> Result<Client> {
             anyhow!("permission denied for the node in {directory}: run as the user that the node runs as")
         }
         _ => anyhow!("can't reach the node in {directory}: {error}"),
-    })?;
-    let mut stream = Some(TokioIo::new(stream));
-    let once = tower::service_fn(move |_| {
-        std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
-    });
-    let endpoint = Endpoint::from_static("http://localhost")
-        .http2_keep_alive_interval(PING_EVERY)
-        .keep_alive_timeout(PING_TIMEOUT);
-    let channel =
-        endpoint.connect_with_connector(once).await.with_context(|| format!("can't reach the node in {directory}"))?;
-    Ok(ControlClient::new(channel).max_decoding_message_size(MAX_REPLY))
+    })
 }
 
-/// Turns the result of a call into the reply, or into an error for people.
-pub(crate) trait Replied<T> {
-    fn reply(self) -> Result<T>;
-    /// For a change, which may have happened even though its reply was lost.
-    fn outcome(self) -> Result<T>;
-}
-
-impl<T> Replied<T> for Result<Response<T>, Status> {
-    fn reply(self) -> Result<T> {
-        self.map(Response::into_inner).map_err(|status| failure(&status, ""))
+/// Leaves the server that answered at the front.
+async fn connect_any(context: &mut Context) -> Result<Channel> {
+    let mut complaints = Vec::new();
+    for _ in 0..context.servers.len() {
+        match trust::connect_api(&context.servers[0], context.fingerprint()?).await {
+            Ok(channel) => return Ok(channel),
+            Err(error) => complaints.push(format!("{}: {error}", context.servers[0])),
+        }
+        context.servers.rotate_left(1);
     }
-
-    fn outcome(self) -> Result<T> {
-        let unknown = "; the outcome is unknown, so check with `zctl routes`";
-        self.map(Response::into_inner).map_err(|status| failure(&status, unknown))
-    }
-}
-
-pub(crate) fn failure(status: &Status, if_lost: &str) -> anyhow::Error {
-    // Only a status made on this side has a source.
-    if std::error::Error::source(status).is_some() || status.code() == Code::Cancelled {
-        anyhow!("the node stopped answering{if_lost}")
-    } else {
-        anyhow!("{}", status.message())
-    }
+    bail!("can't reach the cluster at {}", complaints.join("; "))
 }

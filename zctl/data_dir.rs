@@ -1,16 +1,17 @@
 //! A node's data directory: where it is, what is in it, and who may use it.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
 use anyhow::{Context, Result, bail};
-use serde_json::{Value, json};
+use zarpa_control::files::write_whole;
 
 const FORMAT: u64 = 1;
+const FORMAT_FILE: &str = "format";
 const SOCKET: &str = "zctl.sock";
 const MAX_SOCKET_PATH: usize = 107;
 
@@ -43,8 +44,12 @@ impl DataDir {
         Ok(Self(path))
     }
 
-    pub(crate) fn store(&self) -> PathBuf {
-        self.0.join("control.redb")
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn has_socket(&self) -> bool {
+        self.0.join(SOCKET).exists()
     }
 
     fn pid_file(&self) -> PathBuf {
@@ -87,7 +92,8 @@ impl DataDir {
                 );
             }
         }
-        write_whole(&self.pid_file(), format!("{}\n", std::process::id()).as_bytes()).map_err(unusable)?;
+        // A full disk must not keep a node from serving what it has.
+        let _ = fs::write(self.pid_file(), format!("{}\n", std::process::id()));
         // Left by a node that was killed.
         let _ = fs::remove_file(self.0.join(SOCKET));
         Ok(Claim { directory: self.clone(), _lock: lock })
@@ -95,34 +101,26 @@ impl DataDir {
 }
 
 impl Claim {
-    /// The name that the node was first started under. Only that first start uses `flag`.
-    pub(crate) fn node_name(&self, flag: Option<&str>) -> Result<String> {
-        let path = self.directory.0.join("node.json");
-        let unreadable = || format!("can't read {}", path.display());
-        let identity: Value = match fs::read(&path) {
-            Ok(bytes) => serde_json::from_slice(&bytes).with_context(unreadable)?,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-                let name =
-                    zarpa_proto::name::parse_node(flag.unwrap_or(&host)).context("can't name the node: pass --name")?;
-                let identity = json!({ "format": FORMAT, "name": name });
-                write_whole(&path, format!("{identity}\n").as_bytes())
-                    .with_context(|| format!("can't write {}", path.display()))?;
-                identity
+    /// Refuses a directory that a newer version has written.
+    pub(crate) fn check_format(&self) -> Result<()> {
+        let directory = &self.directory;
+        match fs::read_to_string(directory.0.join(FORMAT_FILE)) {
+            Ok(format) if format.trim().parse::<u64>().is_ok_and(|format| format <= FORMAT) => Ok(()),
+            Ok(_) => {
+                bail!("the data directory {directory} is in a newer format than this version reads: run a newer zctl")
             }
-            Err(error) => return Err(error).with_context(unreadable),
-        };
-        if identity["format"].as_u64().with_context(unreadable)? > FORMAT {
-            bail!("the data directory {} was written by a newer version: run that one", self.directory);
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            Err(error) => Err(error).with_context(|| format!("can't read the format of {directory}")),
         }
-        let name = identity["name"].as_str().with_context(unreadable)?;
-        if let Some(flag) = flag.filter(|flag| *flag != name) {
-            bail!(
-                "the data directory {} belongs to node {name:?}, not {flag:?}: drop --name, or pass another --data-dir",
-                self.directory
-            );
+    }
+
+    pub(crate) fn mark_format(&self) -> Result<()> {
+        let path = self.directory.0.join(FORMAT_FILE);
+        if !path.exists() {
+            write_whole(&path, format!("{FORMAT}\n").as_bytes())
+                .with_context(|| format!("can't write {}", path.display()))?;
         }
-        Ok(name.to_owned())
+        Ok(())
     }
 }
 
@@ -137,13 +135,4 @@ impl fmt::Display for DataDir {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.display().fmt(f)
     }
-}
-
-/// After a crash the file is either as it was or whole.
-fn write_whole(path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let mut file = File::create(&draft)?;
-    file.write_all(content)?;
-    file.sync_all()?;
-    fs::rename(draft, path)
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod commands;
+mod context;
 mod data_dir;
 mod node;
 mod output;

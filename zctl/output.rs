@@ -75,3 +75,14 @@ fn align<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> Vec<String>
     let pad = |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count());
     rows.iter().map(|row| row.iter().zip(widths).map(pad).collect::<String>().trim_end().to_owned()).collect()
 }
+
+/// Milliseconds since 1970 as a time in UTC; `None` for zero, which means never.
+pub(crate) fn time(ms: u64) -> Option<String> {
+    let time = std::time::UNIX_EPOCH + std::time::Duration::from_millis(ms);
+    (ms != 0).then(|| humantime::format_rfc3339_millis(time).to_string())
+}
+
+/// A secret alone on stdout, so that a shell can capture it.
+pub(crate) fn secret(token: &str, as_json: bool) {
+    if as_json { json(&serde_json::json!({ "token": token })) } else { raw(format!("{token}\n")) }
+}

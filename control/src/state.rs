@@ -3,16 +3,22 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
+use imbl::ordmap::DiffItem;
 use imbl::{OrdMap, OrdSet};
+use zarpa_proto::certificate::sha256;
 use zarpa_proto::host;
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{App, Delta, Issuer, Route};
+use zarpa_proto::v1::{App, Delta, Event, Node, Route, Token};
 
 /// Cloning it is free, and a clone shares all that neither copy has changed.
 #[derive(Clone, Default)]
 pub(crate) struct State {
     revision: u64,
+    /// Counts every commit, those that make no new revision too.
+    pub(crate) version: u64,
+    /// The XOR of the digests of the served objects, so that a change costs what it changes.
+    digest: u128,
     objects: OrdMap<Key, Arc<Kind>>,
     owned: OrdMap<Owner, OrdSet<Key>>,
     /// How many routes need each app and certificate.
@@ -47,8 +53,29 @@ impl State {
         self.revision
     }
 
-    pub(crate) fn set_revision(&mut self, revision: u64) {
-        self.revision = revision;
+    pub(crate) fn digest(&self) -> [u8; 16] {
+        self.digest.to_le_bytes()
+    }
+
+    /// All objects, as a step from nothing.
+    pub(crate) fn everything(&self) -> Delta {
+        let put = self.objects.values().map(|object| Kind::clone(object).into()).collect();
+        Delta { revision: self.revision, put, removed: Vec::new() }
+    }
+
+    /// The step from `earlier` to this, for the served objects. What the two share is not looked at.
+    pub(crate) fn served_since(&self, earlier: &Self) -> Delta {
+        let mut delta = Delta { revision: self.revision, ..Delta::default() };
+        for difference in earlier.objects.diff(&self.objects) {
+            match difference {
+                DiffItem::Add(key, object) | DiffItem::Update { new: (key, object), .. } if key.is_served() => {
+                    delta.put.push(Kind::clone(object).into());
+                }
+                DiffItem::Remove(key, _) if key.is_served() => delta.removed.push(key.as_str().to_owned()),
+                _ => {}
+            }
+        }
+        delta
     }
 
     pub(crate) fn apply(&mut self, delta: &Delta) {
@@ -67,7 +94,7 @@ impl State {
         if let Some(owner) = Owner::of(&object) {
             self.owned.entry(owner).or_default().insert(key.clone());
         }
-        self.count(&object, 1);
+        self.count(&key, &object, 1);
         self.objects.insert(key, Arc::new(object));
     }
 
@@ -81,10 +108,13 @@ impl State {
                 self.owned.remove(&owner);
             }
         }
-        self.count(&object, -1);
+        self.count(key, &object, -1);
     }
 
-    fn count(&mut self, object: &Kind, step: isize) {
+    fn count(&mut self, key: &Key, object: &Kind, step: isize) {
+        if key.is_served() {
+            self.digest ^= u128::from_le_bytes(digest_of(object));
+        }
         match object {
             Kind::App(_) => self.apps = self.apps.saturating_add_signed(step),
             Kind::Route(route) => {
@@ -106,11 +136,45 @@ impl State {
         self.get(key).and_then(as_route)
     }
 
-    pub(crate) fn issuer(&self, name: &str) -> Option<&Issuer> {
-        match self.get(&Key::issuer(name))? {
-            Kind::Issuer(issuer) => Some(issuer),
-            _ => None,
+    pub(crate) fn issuer_pem(&self, name: &str) -> String {
+        match self.get(&Key::issuer(name)) {
+            Some(Kind::Issuer(issuer)) => issuer.cert_pem.clone(),
+            _ => String::new(),
         }
+    }
+
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.under(Key::NODES, "").filter_map(as_node)
+    }
+
+    pub(crate) fn node(&self, name: &str) -> Option<&Node> {
+        self.get(&Key::of(Key::NODES, name)).and_then(as_node)
+    }
+
+    /// The node of this name, unless the name has since gone to another.
+    pub(crate) fn member(&self, id: u64, name: &str) -> Option<&Node> {
+        self.node(name).filter(|node| node.id == id)
+    }
+
+    pub(crate) fn is_removed(&self, node: u64) -> bool {
+        self.get(&Key::tombstone(node)).is_some()
+    }
+
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = &Token> {
+        self.under(Key::TOKENS, "").filter_map(|object| match object {
+            Kind::Token(token) => Some(token),
+            _ => None,
+        })
+    }
+
+    /// Oldest first, from the one after the id `after`.
+    pub(crate) fn events(&self, after: u64) -> impl Iterator<Item = &Event> {
+        self.under(Key::EVENTS, Key::numbered(Key::EVENTS, after).as_str()).filter_map(as_event)
+    }
+
+    pub(crate) fn last_event_id(&self) -> u64 {
+        let last = self.objects.get_prev(&Key::numbered(Key::EVENTS, u64::MAX));
+        last.and_then(|(_, object)| as_event(object)).map_or(0, |event| event.id)
     }
 
     pub(crate) fn cluster_name(&self) -> String {
@@ -121,24 +185,24 @@ impl State {
     }
 
     /// The objects whose keys start with `prefix` and come after `after`, in order.
-    fn under<'a>(&'a self, prefix: String, after: &str) -> impl Iterator<Item = &'a Kind> + use<'a> {
-        let start = Key::from(after.max(&prefix));
+    pub(crate) fn under<'a>(&'a self, prefix: &str, after: &str) -> impl Iterator<Item = &'a Kind> + use<'a> {
+        let (start, prefix) = (Key::from(after.max(prefix)), prefix.to_owned());
         let range = self.objects.range::<_, Key>((Bound::Excluded(start), Bound::Unbounded));
         range.take_while(move |(key, _)| key.as_str().starts_with(&prefix)).map(|(_, object)| object.as_ref())
     }
 
     /// In order of their keys, from the one after `after`.
     pub(crate) fn routes<'a>(&'a self, after: &str) -> impl Iterator<Item = &'a Route> + use<'a> {
-        self.under(Key::ROUTES.to_owned(), after).filter_map(as_route)
+        self.under(Key::ROUTES, after).filter_map(as_route)
     }
 
     pub(crate) fn routes_of<'a>(&'a self, host: &str) -> impl Iterator<Item = &'a Route> + use<'a> {
         let root = Key::route(host, "/");
-        self.route(&root).into_iter().chain(self.under(root.as_str().to_owned(), "").filter_map(as_route))
+        self.route(&root).into_iter().chain(self.under(root.as_str(), "").filter_map(as_route))
     }
 
     pub(crate) fn apps_of<'a>(&'a self, project: &str, environment: &str) -> impl Iterator<Item = &'a App> + use<'a> {
-        self.under(Key::app(project, environment, "").as_str().to_owned(), "").filter_map(|object| match object {
+        self.under(Key::app(project, environment, "").as_str(), "").filter_map(|object| match object {
             Kind::App(app) => Some(app),
             _ => None,
         })
@@ -164,6 +228,34 @@ impl State {
 
     pub(crate) fn app_count(&self) -> usize {
         self.apps
+    }
+}
+
+/// Leaves out private keys, which each node holds in another form or not at all.
+pub(crate) fn digest_of(object: &Kind) -> [u8; 16] {
+    let hash = match object {
+        Kind::Certificate(certificate) => sha256(certificate.id.as_bytes()),
+        Kind::Issuer(issuer) => sha256(issuer.cert_pem.as_bytes()),
+        _ => {
+            let mut bytes = Vec::with_capacity(object.encoded_len());
+            object.encode(&mut bytes);
+            sha256(&bytes)
+        }
+    };
+    std::array::from_fn(|index| hash[index])
+}
+
+fn as_event(object: &Kind) -> Option<&Event> {
+    match object {
+        Kind::Event(event) => Some(event),
+        _ => None,
+    }
+}
+
+fn as_node(object: &Kind) -> Option<&Node> {
+    match object {
+        Kind::Node(node) => Some(node),
+        _ => None,
     }
 }
 

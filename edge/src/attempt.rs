@@ -13,7 +13,7 @@ use crate::answer::Refusal;
 use crate::balance::{App, Peer, Transport};
 use crate::deadline::Deadline;
 use crate::forward::{Exchange, Failure, Reuse};
-use crate::message::{Downstream, Fault, RequestHead};
+use crate::message::{Downstream, Fault, Kind, RequestHead};
 use crate::observe::Record;
 use crate::worker::Worker;
 
@@ -34,11 +34,12 @@ enum Retry {
     OnNewConnection,
 }
 
-/// An error is the answer that the client is still owed.
+/// An error is the answer that the client is still owed. A `local` request stays on this node.
 pub(crate) async fn forward(
     worker: &Worker,
     app: &App,
-    head: &RequestHead,
+    local: bool,
+    head: &mut RequestHead,
     down: &mut impl Downstream,
     deadline: &mut Deadline,
     record: &mut Record,
@@ -54,9 +55,13 @@ pub(crate) async fn forward(
     }
     app.budget.earn();
 
-    let mut peer = app.pick(&[], now)?;
+    let mut peer = app.pick(&[], local, now)?;
     let (mut tried, mut attempts, mut fresh) = (Vec::new(), 0, false);
     loop {
+        head.fields.remove(&[Kind::GatewayApp]);
+        if peer.is_gateway {
+            head.fields.push("Zarpa-App", app.spec.key().as_str());
+        }
         let outcome = Attempt { worker, head, peer: &peer, fresh, now }.run(down, deadline, record).await;
         record.upstream = Some(peer.clone());
         let Err(Setback { refusal, retry }) = outcome else { return Ok(()) };
@@ -68,7 +73,7 @@ pub(crate) async fn forward(
         }
         (now, fresh) = (Instant::now(), retry == Retry::OnNewConnection);
         if !fresh {
-            peer = app.pick(&tried, now).ok().filter(|_| app.budget.spend()).ok_or(refusal)?;
+            peer = app.pick(&tried, local, now).ok().filter(|_| app.budget.spend()).ok_or(refusal)?;
         }
         record.retries += 1;
     }
@@ -147,14 +152,14 @@ impl Attempt<'_> {
         self.head.upgrade && !matches!(self.peer.transport, Transport::Http)
     }
 
-    /// Counts a failure against the peer, where it is the peer's.
+    /// Counts a failure against the peer, where it is the peer's. A gateway only passes on an app's.
     fn blame(&self, failure: Failure, refusal: Option<Refusal>) {
         let is_peers = match failure {
             Failure::Upstream(Fault::Reset(reason)) => reason == Reason::INTERNAL_ERROR,
             Failure::Upstream(_) | Failure::UpstreamStalled => true,
             Failure::Client(_) | Failure::ClientStalled => false,
         };
-        if let Some(refusal) = refusal.filter(|_| is_peers && !self.is_out_of_character()) {
+        if let Some(refusal) = refusal.filter(|_| is_peers && !self.is_out_of_character() && !self.peer.is_gateway) {
             self.peer.standing.failed(self.peer, refusal.wording().details, Instant::now());
         }
     }

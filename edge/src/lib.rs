@@ -25,8 +25,8 @@ mod wire;
 mod worker;
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -36,12 +36,12 @@ use zarpa_proto::key::Key;
 use zarpa_proto::v1::{Delta, Explanation, UpstreamStatus};
 
 use self::balance::Upkeep;
-use self::listen::Lane;
+use self::listen::{Lane, Lanes};
 pub use self::listen::{Listeners, bind_shared};
 pub use self::observe::AccessLog;
 use self::observe::Metrics;
 pub use self::route::{Refused, Snapshot, UrlError};
-pub use self::settings::{Limits, Settings};
+pub use self::settings::{Limits, Member, Settings};
 
 /// One node's edge. It starts with no routes and takes no traffic until [`Edge::serve`].
 pub struct Edge {
@@ -49,6 +49,7 @@ pub struct Edge {
     /// Held while a snapshot is built, so that changes apply one after another.
     upkeep: Mutex<Upkeep>,
     threads: TaskTracker,
+    lanes: OnceLock<Lanes>,
 }
 
 /// What all edge threads see.
@@ -68,22 +69,36 @@ impl Edge {
         let upkeep = Upkeep::start(&settings)?;
         let shared = Shared {
             snapshot: ArcSwap::default(),
-            acceptor: tls::Acceptor::new().map_err(io::Error::other)?,
+            acceptor: tls::Acceptor::new(settings.member.as_ref()).map_err(io::Error::other)?,
             metrics: Metrics::new(settings.threads.get()),
             access_log,
             in_flight: AtomicUsize::new(0),
             stop: CancellationToken::new(),
             settings,
         };
-        Ok(Self { shared: Arc::new(shared), upkeep: Mutex::new(upkeep), threads: TaskTracker::new() })
+        Ok(Self {
+            shared: Arc::new(shared),
+            upkeep: Mutex::new(upkeep),
+            threads: TaskTracker::new(),
+            lanes: OnceLock::new(),
+        })
     }
 
     /// Starts one thread for each of `settings.threads`.
     pub fn serve(&self, listeners: Listeners) -> io::Result<()> {
-        for lane in Lane::split(listeners, self.shared.settings.threads.get()) {
+        let (lanes, all) = Lane::split(listeners, self.shared.settings.threads.get());
+        let _ = self.lanes.set(all);
+        for lane in lanes {
             worker::spawn(self.shared.clone(), lane, self.threads.token())?;
         }
         Ok(())
+    }
+
+    /// Takes a connection from another node's edge to this one's gateway, before its handshake.
+    pub fn adopt(&self, stream: std::net::TcpStream) {
+        if let Some(lanes) = self.lanes.get() {
+            lanes.hand_to_lightest(stream);
+        }
     }
 
     /// Every request that starts after this returns sees the change.
@@ -101,7 +116,7 @@ impl Edge {
 
     /// The upstreams of an app, as this node sees them now.
     pub fn upstreams(&self, app: &Key) -> Vec<UpstreamStatus> {
-        self.shared.snapshot.load().app(app).map(|app| app.status()).unwrap_or_default()
+        self.shared.snapshot.load().app(app.as_str()).map(|app| app.status()).unwrap_or_default()
     }
 
     /// What a request for `url` would meet, and the key of the route that it matches.

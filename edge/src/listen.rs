@@ -69,13 +69,21 @@ fn bind(address: SocketAddr, join: bool) -> io::Result<net::TcpListener> {
 pub(crate) struct Accepted<Stream> {
     pub(crate) stream: Stream,
     pub(crate) peer: SocketAddr,
-    pub(crate) secure: bool,
+    pub(crate) port: Port,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Port {
+    Http,
+    Https,
+    /// The API port, where other edges reach the upstreams that only this node dials.
+    Gateway,
 }
 
 /// One thread's share of the listeners.
 pub(crate) struct Lane {
     pub(crate) index: usize,
-    listeners: Vec<(net::TcpListener, bool)>,
+    listeners: Vec<(net::TcpListener, Port)>,
     inbox: mpsc::Receiver<Accepted<net::TcpStream>>,
     doors: Arc<[Door]>,
 }
@@ -84,6 +92,21 @@ pub(crate) struct Lane {
 struct Door {
     connections: AtomicUsize,
     inbox: mpsc::Sender<Accepted<net::TcpStream>>,
+}
+
+/// All threads, as seen from outside them.
+pub(crate) struct Lanes(Arc<[Door]>);
+
+impl Lanes {
+    pub(crate) fn hand_to_lightest(&self, stream: net::TcpStream) {
+        let lightest = self.0.iter().min_by_key(|door| door.connections.load(Relaxed));
+        if let (Some(door), Ok(peer), Ok(())) = (lightest, stream.peer_addr(), stream.set_nodelay(true))
+            && let Ok(place) = door.inbox.try_reserve()
+        {
+            door.connections.fetch_add(1, Relaxed);
+            place.send(Accepted { stream, peer, port: Port::Gateway });
+        }
+    }
 }
 
 /// A connection's part in its thread's load.
@@ -96,23 +119,23 @@ impl Drop for Load {
 }
 
 impl Lane {
-    pub(crate) fn split(mut listeners: Listeners, threads: usize) -> Vec<Self> {
+    pub(crate) fn split(mut listeners: Listeners, threads: usize) -> (Vec<Self>, Lanes) {
         let (senders, inboxes): (Vec<_>, Vec<_>) = (0..threads).map(|_| mpsc::channel(MAX_HANDED_OVER)).unzip();
         let doors: Arc<[Door]> = senders.into_iter().map(|inbox| Door { connections: 0.into(), inbox }).collect();
         let lanes = inboxes.into_iter().enumerate().map(|(index, inbox)| {
-            let http = listeners.http.pop().map(|listener| (listener, false));
-            let https = listeners.https.pop().map(|listener| (listener, true));
+            let http = listeners.http.pop().map(|listener| (listener, Port::Http));
+            let https = listeners.https.pop().map(|listener| (listener, Port::Https));
             Self { index, listeners: http.into_iter().chain(https).collect(), inbox, doors: doors.clone() }
         });
-        lanes.collect()
+        (lanes.collect(), Lanes(doors))
     }
 
     /// Returns once the edge is told to stop and every waiting connection has been taken in.
     pub(crate) async fn run(mut self, worker: &Rc<Worker>) -> io::Result<()> {
         let mut loops = Vec::new();
-        for (listener, secure) in self.listeners {
+        for (listener, port) in self.listeners {
             let listener = TcpListener::from_std(listener)?;
-            loops.push(spawn_local(accept(worker.clone(), self.doors.clone(), listener, secure)));
+            loops.push(spawn_local(accept(worker.clone(), self.doors.clone(), listener, port)));
         }
         while let Some(Some(accepted)) = worker.shared.stop.run_until_cancelled(self.inbox.recv()).await {
             adopt(worker, &self.doors, accepted);
@@ -128,13 +151,13 @@ impl Lane {
     }
 }
 
-async fn accept(worker: Rc<Worker>, doors: Arc<[Door]>, listener: TcpListener, secure: bool) -> io::Result<()> {
+async fn accept(worker: Rc<Worker>, doors: Arc<[Door]>, listener: TcpListener, port: Port) -> io::Result<()> {
     let mut failing = false;
     while let Some(next) = worker.shared.stop.run_until_cancelled(listener.accept()).await {
         match next {
             Ok((stream, peer)) => {
                 failing = false;
-                dispatch(&worker, &doors, Accepted { stream, peer, secure });
+                dispatch(&worker, &doors, Accepted { stream, peer, port });
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
@@ -150,7 +173,7 @@ async fn accept(worker: Rc<Worker>, doors: Arc<[Door]>, listener: TcpListener, s
     while let Ok((stream, peer)) = listener.accept() {
         stream.set_nonblocking(true)?;
         doors[worker.index].connections.fetch_add(1, Relaxed);
-        adopt(&worker, &doors, Accepted { stream, peer, secure });
+        adopt(&worker, &doors, Accepted { stream, peer, port });
     }
     Ok(())
 }
@@ -165,7 +188,7 @@ fn dispatch(worker: &Rc<Worker>, doors: &Arc<[Door]>, accepted: Accepted<TcpStre
     {
         if let Ok(stream) = accepted.stream.into_std() {
             lightest.connections.fetch_add(1, Relaxed);
-            place.send(Accepted { stream, peer: accepted.peer, secure: accepted.secure });
+            place.send(Accepted { stream, peer: accepted.peer, port: accepted.port });
         }
     } else {
         own.connections.fetch_add(1, Relaxed);
@@ -174,10 +197,10 @@ fn dispatch(worker: &Rc<Worker>, doors: &Arc<[Door]>, accepted: Accepted<TcpStre
 }
 
 /// Takes in a connection that is already counted in this thread's load.
-fn adopt(worker: &Rc<Worker>, doors: &Arc<[Door]>, Accepted { stream, peer, secure }: Accepted<net::TcpStream>) {
+fn adopt(worker: &Rc<Worker>, doors: &Arc<[Door]>, Accepted { stream, peer, port }: Accepted<net::TcpStream>) {
     let load = Load(doors.clone(), worker.index);
     if let Ok(stream) = TcpStream::from_std(stream) {
-        start(worker, load, Accepted { stream, peer, secure });
+        start(worker, load, Accepted { stream, peer, port });
     }
 }
 

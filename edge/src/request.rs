@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use http::{Method, Version};
 use tokio::time::Instant;
+use zarpa_proto::trust::NodeCertificate;
 
 use crate::answer::{Answer, Refusal};
 use crate::connection::Client;
 use crate::deadline::Deadline;
-use crate::message::{Downstream, RequestHead};
+use crate::message::{Downstream, Kind, RequestHead};
 use crate::observe::Record;
 use crate::route::{self, Decision, Question};
 use crate::worker::Worker;
@@ -23,11 +24,17 @@ pub(crate) async fn handle(
     deadline: &mut Deadline,
 ) -> Instant {
     let mut record = Record::new();
-    provenance::stamp(&mut head.fields, client);
-    let routed = route(worker, client, head, &mut record);
+    let routed = match &client.node {
+        Some(node) => admit_from_node(worker, node, head),
+        None => {
+            provenance::stamp(&mut head.fields, client);
+            route(worker, client, head, &mut record)
+        }
+    };
     let (app, answer) = match routed {
         Ok(app) => {
-            let outcome = attempt::forward(worker, &app, head, down, deadline, &mut record).await;
+            let outcome =
+                attempt::forward(worker, &app, client.node.is_some(), head, down, deadline, &mut record).await;
             (Some(app), outcome.err().map(|refusal| Box::new(refusal.into())))
         }
         Err(answer) => (None, Some(answer)),
@@ -82,6 +89,21 @@ fn route(
             Ok(app.clone())
         }
     }
+}
+
+/// At the gateway, the first edge has done the routing, and names the app.
+fn admit_from_node(
+    worker: &Worker,
+    node: &NodeCertificate,
+    head: &RequestHead,
+) -> Result<Arc<balance::App>, Box<Answer>> {
+    let snapshot = worker.shared.snapshot.load();
+    let key = head
+        .fields
+        .get(Kind::GatewayApp)
+        .and_then(|key| str::from_utf8(key).ok())
+        .filter(|_| snapshot.may_forward(node));
+    key.and_then(|key| snapshot.app(key)).cloned().ok_or_else(|| Box::new(Refusal::NoHealthyUpstream.into()))
 }
 
 async fn send(

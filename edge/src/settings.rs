@@ -2,9 +2,11 @@
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use rustls::{ClientConfig, ServerConfig};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -16,6 +18,16 @@ pub struct Settings {
     /// Name servers for upstream names; the system's when empty.
     pub resolvers: Vec<SocketAddr>,
     pub limits: Limits,
+    /// Without it, the edge dials every upstream itself.
+    pub member: Option<Member>,
+}
+
+/// This node as a member of its cluster, with the mutual TLS that gateways speak.
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub name: String,
+    pub to_nodes: Arc<ClientConfig>,
+    pub for_nodes: Arc<ServerConfig>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +83,7 @@ impl Default for Settings {
             trusted_proxies: Vec::new(),
             resolvers: Vec::new(),
             limits: Limits::DEFAULT,
+            member: None,
         }
     }
 }

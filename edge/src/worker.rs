@@ -16,6 +16,7 @@ use tokio::time::{Instant, interval, timeout};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::Shared;
+use crate::connection::Client;
 use crate::listen::Lane;
 use crate::observe::{LogBuffer, ThreadMetrics};
 use crate::settings::Limits;
@@ -116,6 +117,19 @@ impl Worker {
 
     pub(crate) fn limits(&self) -> &Limits {
         &self.shared.settings.limits
+    }
+
+    /// A head that has passed another edge's limits has since been added to.
+    pub(crate) fn limits_for(&self, client: &Client) -> Limits {
+        match client.node {
+            Some(_) => Limits {
+                head_size: Limits::MAX_HEAD_SIZE,
+                head_fields: Limits::MAX_HEAD_FIELDS,
+                resets: u32::MAX,
+                ..*self.limits()
+            },
+            None => *self.limits(),
+        }
     }
 
     pub(crate) fn metrics(&self) -> &ThreadMetrics {

@@ -69,6 +69,7 @@ impl Certificate {
             id: String::new(),
             chain_pem: blocks(chain_pem, "CERTIFICATE"),
             key_pem: blocks(key_pem, "PRIVATE KEY"),
+            sealed_key: Vec::new(),
         };
         let mut hash = digest::Context::new(&digest::SHA256);
         certificate.load()?.cert.iter().for_each(|der| hash.update(der));
@@ -134,6 +135,10 @@ pub(crate) fn blocks(pem: &str, label: &str) -> String {
         inside &= !line.starts_with("-----END ");
     }
     kept
+}
+
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    digest::digest(&digest::SHA256, bytes).as_ref().try_into().expect("SHA-256 gives 32 bytes")
 }
 
 pub fn hex(bytes: &[u8]) -> String {

@@ -14,12 +14,19 @@ pub enum Named<'a> {
     App { name: &'a str },
     Route { host: &'a str, path: &'a str },
     Certificate { id: &'a str },
+    Node { name: &'a str },
     Other,
 }
 
 impl Key {
     pub const APPS: &str = "app/";
     pub const ROUTES: &str = "route/";
+    pub const NODES: &str = "node/";
+    pub const JOIN_TOKENS: &str = "join-token/";
+    pub const TOKENS: &str = "token/";
+    pub const EVENTS: &str = "event/";
+    pub const HISTORY: &str = "history/";
+    pub const STAGED: &str = "staged/";
     pub const CLUSTER: &str = "cluster";
 
     pub fn app(project: &str, environment: &str, name: &str) -> Self {
@@ -38,6 +45,33 @@ impl Key {
         format!("issuer/{name}").into()
     }
 
+    /// `kind` is one of the prefixes above.
+    pub fn of(kind: &str, name: &str) -> Self {
+        format!("{kind}{name}").into()
+    }
+
+    /// These sort by number.
+    pub fn numbered(kind: &str, number: u64) -> Self {
+        format!("{kind}{number:020}").into()
+    }
+
+    pub fn tombstone(node: u64) -> Self {
+        Self::numbered("tombstone/", node)
+    }
+
+    pub fn receipt(correlation_id: &str) -> Self {
+        Self::of("receipt/", correlation_id)
+    }
+
+    pub fn checkpoint(controller: &str) -> Self {
+        Self::of("checkpoint/", controller)
+    }
+
+    /// Whether every node gets this object. A change to any of these makes a new revision.
+    pub fn is_served(&self) -> bool {
+        matches!(self.0.split('/').next(), Some("app" | "route" | "certificate" | "issuer" | "cluster" | "node"))
+    }
+
     pub fn named(&self) -> Named<'_> {
         match self.0.split_once('/') {
             Some(("app", rest)) => Named::App { name: rest.rsplit('/').next().unwrap_or(rest) },
@@ -46,6 +80,7 @@ impl Key {
                 Named::Route { host, path }
             }
             Some(("certificate", id)) => Named::Certificate { id },
+            Some(("node", name)) => Named::Node { name },
             _ => Named::Other,
         }
     }

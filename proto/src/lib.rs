@@ -9,6 +9,7 @@ pub mod name;
 mod objects;
 pub mod parts;
 pub mod path;
+pub mod trust;
 pub mod units;
 pub mod upstream;
 
@@ -16,4 +17,7 @@ pub mod upstream;
 #[allow(clippy::all, clippy::pedantic, unused_qualifications)]
 pub mod v1 {
     tonic::include_proto!("zarpa.v1");
+
+    /// All of the above as a `FileDescriptorSet`, with the comments.
+    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 }

@@ -3,13 +3,23 @@
 use std::fmt;
 
 use crate::key::Key;
+use crate::upstream::Upstream;
 use crate::v1::object::Kind;
 use crate::v1::route::Action;
-use crate::v1::{App, Certificate, Issuer, Object, Problem, Protocol, Route, TlsMode};
+use crate::v1::{App, Certificate, Change, Identity, Issuer, Object, Problem, Protocol, Role, Route, TlsMode};
 
 impl App {
     pub fn key(&self) -> Key {
         Key::app(&self.project, &self.environment, &self.name)
+    }
+
+    /// The one node that dials `upstream`; `None` if each node does so itself.
+    pub fn dialler<'a>(&'a self, upstream: &Upstream, first_node: &'a str) -> Option<&'a str> {
+        match self.node.as_str() {
+            "*" => None,
+            "" => upstream.is_local().then_some(first_node),
+            node => Some(node),
+        }
     }
 }
 
@@ -47,6 +57,10 @@ impl Issuer {
     pub const ROOT: &str = "root";
     /// Signs the certificates of routes. Edges hold its key.
     pub const ROUTES: &str = "routes";
+    /// Signs the identities that nodes show each other.
+    pub const NODES: &str = "nodes";
+    /// Signs the certificates that the API shows to users.
+    pub const API: &str = "api";
 }
 
 impl Kind {
@@ -57,6 +71,15 @@ impl Kind {
             Self::Certificate(certificate) => Key::certificate(&certificate.id),
             Self::Issuer(issuer) => Key::issuer(&issuer.name),
             Self::Cluster(_) => Key::CLUSTER.into(),
+            Self::Node(node) => Key::of(Key::NODES, &node.name),
+            Self::Tombstone(tombstone) => Key::tombstone(tombstone.id),
+            Self::JoinToken(token) => Key::of(Key::JOIN_TOKENS, &token.hash),
+            Self::Token(token) => Key::of(Key::TOKENS, &token.hash),
+            Self::Event(event) => Key::numbered(Key::EVENTS, event.id),
+            Self::Revision(revision) => Key::numbered(Key::HISTORY, revision.revision),
+            Self::Receipt(receipt) => Key::receipt(&receipt.correlation_id),
+            Self::Checkpoint(checkpoint) => Key::checkpoint(&checkpoint.controller),
+            Self::Staged(staged) => Key::numbered(Key::STAGED, staged.index.into()),
         }
     }
 }
@@ -87,6 +110,21 @@ impl Protocol {
     }
 }
 
+impl Role {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Worker => "worker",
+            Self::Control => "control",
+        }
+    }
+}
+
+impl Change {
+    pub fn new(action: &str, kind: &str, name: &str) -> Self {
+        Self { action: action.to_owned(), kind: kind.to_owned(), name: name.to_owned() }
+    }
+}
+
 impl TlsMode {
     pub fn word(self) -> &'static str {
         match self {
@@ -113,5 +151,11 @@ impl fmt::Debug for Certificate {
 impl fmt::Debug for Issuer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Issuer").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Identity").field("node", &self.node).finish_non_exhaustive()
     }
 }

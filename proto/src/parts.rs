@@ -1,8 +1,8 @@
-//! Manifests in parts, since a gRPC message stops at 4 MiB and a manifest does not.
+//! Manifests and deltas in parts, since a gRPC message stops at 4 MiB and they do not.
 
 use prost::Message;
 
-use crate::v1::Manifest;
+use crate::v1::{Delta, Manifest};
 
 const PART_SIZE: usize = 256 << 10;
 
@@ -21,8 +21,24 @@ pub fn join(manifest: &mut Manifest, part: Manifest) {
     manifest.routes.extend(part.routes);
 }
 
+/// At least one part, each with the delta's revision.
+pub fn split_delta(delta: Delta) -> Vec<Delta> {
+    let empty = Delta { revision: delta.revision, ..Delta::default() };
+    if delta.encoded_len() <= PART_SIZE {
+        return vec![delta];
+    }
+    let removed = batches(delta.removed, PART_SIZE).into_iter().map(|removed| Delta { removed, ..empty.clone() });
+    removed.chain(batches(delta.put, PART_SIZE).into_iter().map(|put| Delta { put, ..empty.clone() })).collect()
+}
+
+pub fn join_delta(delta: &mut Delta, part: Delta) {
+    delta.revision = part.revision;
+    delta.put.extend(part.put);
+    delta.removed.extend(part.removed);
+}
+
 /// `items` in order, in runs that end once they reach `size` encoded bytes.
-pub fn batches<T: Message>(items: impl IntoIterator<Item = T>, size: usize) -> Vec<Vec<T>> {
+fn batches<T: Message>(items: impl IntoIterator<Item = T>, size: usize) -> Vec<Vec<T>> {
     let (mut batches, mut batch, mut filled) = (Vec::new(), Vec::new(), 0);
     for item in items {
         filled += item.encoded_len();

@@ -41,6 +41,15 @@ enum Fault {
 }
 
 impl Upstream {
+    /// Whether it means something else on each machine.
+    pub fn is_local(&self) -> bool {
+        match self {
+            Self::Ip(address) => address.ip().to_canonical().is_loopback() || address.ip().is_unspecified(),
+            Self::Name(name, _) => name == "localhost" || name.ends_with(".localhost"),
+            Self::Unix(_) => true,
+        }
+    }
+
     /// Also returns the protocol, where `text` is a URL that names one.
     pub fn parse(text: &str) -> Result<(Self, Option<Protocol>), UpstreamError> {
         let text = text.trim();

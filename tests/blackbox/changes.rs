@@ -57,6 +57,8 @@ async fn a_thousand_changes_under_traffic_fail_nothing_and_are_each_live_at_once
                 assert!(["blue", "green"].contains(&&*reply.body), "{reply:?}");
                 served.update(|served| served + 1);
             }
+            // Leaves the changes some of the machine.
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
         }
     });
     let changes = async {

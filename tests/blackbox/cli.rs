@@ -19,7 +19,10 @@ async fn apply_reports_its_changes_and_where_they_went() {
 
     node.try_apply(&manifest, "--if-revision 7").await.refused(&["at revision 1, not 7"]);
     let real = node.try_apply(&manifest, "--json --if-revision 1 --timeout 5s").await.json();
-    assert_eq!((&real["changes"], &real["nodes"]), (&changes, &json!([{ "name": "n1", "revision": 2 }])));
+    assert_eq!(
+        (&real["changes"], &real["nodes"][0]["name"], &real["nodes"][0]["revision"]),
+        (&changes, &json!("n1"), &json!(2))
+    );
 
     let status = node.zctl("status --json").await.json();
     assert_eq!((&status["node"], &status["leader"], &status["revision"]), (&json!("n1"), &json!("n1"), &json!(2)));
@@ -183,7 +186,7 @@ async fn every_flag_of_serve_is_also_a_variable() {
         .collect();
     assert!(flags.len() > 20, "{help}");
     for flag in flags.into_iter().chain(["prune"]) {
-        assert_contains(&help, &format!("ZARPA_{}=", flag.to_uppercase().replace('-', "_")));
+        assert_contains(&help, &format!("[env: ZARPA_{}", flag.to_uppercase().replace('-', "_")));
     }
 }
 

@@ -96,7 +96,10 @@ async fn a_drain_has_a_deadline() {
 async fn the_data_directory_is_private_and_has_one_node() {
     let mut node = Node::start("--http off --https off --metrics off").await;
     let mode = |name| std::fs::metadata(node.path(name)).unwrap().permissions().mode() & 0o777;
-    assert_eq!(["data", "data/zctl.sock", "data/control.redb"].map(mode), [0o700, 0o600, 0o600]);
+    assert_eq!(
+        ["data", "data/zctl.sock", "data/control.redb", "data/identity", "data/served.base"].map(mode),
+        [0o700, 0o600, 0o600, 0o600, 0o600]
+    );
     node.zctl("serve").await.refused(&[&format!("in use by process {}", node.pid())]);
     assert_eq!(std::fs::read_to_string(node.path("data/zctl.pid")).unwrap().trim(), node.pid().to_string());
     node.zctl("status").await.succeeded();

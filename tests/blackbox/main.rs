@@ -7,6 +7,7 @@ mod balancing;
 mod changes;
 mod cli;
 mod clients;
+mod cluster;
 mod default_limits;
 mod hosts_and_paths;
 mod lifecycle;

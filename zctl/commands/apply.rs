@@ -6,12 +6,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 use zarpa_proto::manifest::{Loaded, Source};
-use zarpa_proto::parts;
-use zarpa_proto::v1::ApplyRequest;
 
 use super::change::{self, ChangeFlags};
 use super::{Global, ManifestLimits};
-use crate::client::Replied;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -41,15 +38,7 @@ impl Apply {
         let Loaded { manifest, places, .. } = source.load(&global.scope()).map_err(refuse)?;
         let place = (manifest.project.clone(), manifest.environment.clone());
 
-        let parts = parts::split(manifest);
-        let common = ApplyRequest {
-            manifest: None,
-            options: self.change.options(),
-            prune: self.prune,
-            parts: parts.len() as u32,
-        };
-        let requests = parts.into_iter().map(move |part| ApplyRequest { manifest: Some(part), ..common.clone() });
-        let outcome = global.connect().await?.apply(tokio_stream::iter(requests)).await.outcome()?;
-        self.change.report(global, &place, &outcome, Some(source.explain(&places, &outcome.problems)))
+        let outcome = global.client()?.apply(manifest, self.change.options(), self.prune).await?;
+        self.change.report(global, Some(&place), &outcome, Some(source.explain(&places, &outcome.problems)))
     }
 }

@@ -6,11 +6,13 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::{Value, json};
+use tonic::{Response, Status};
 use zarpa_proto::manifest::ManifestError;
 use zarpa_proto::units::parse_duration;
 use zarpa_proto::v1::{ChangeOptions, Outcome, Verdict};
 
 use super::Global;
+use crate::client::{self, Api};
 use crate::output::{self, count};
 
 const UNCONFIRMED: u8 = 3;
@@ -35,14 +37,24 @@ impl ChangeFlags {
             dry_run: self.dry_run,
             if_revision: self.if_revision,
             timeout_ms: self.timeout.as_millis() as u64,
+            ..client::once()
         })
     }
 
+    pub(super) async fn send(
+        &self,
+        global: &Global,
+        call: impl AsyncFnMut(&mut Api) -> Result<Response<Outcome>, Status>,
+    ) -> Result<Outcome> {
+        global.client()?.change(self.timeout, call).await
+    }
+
+    /// `place` is the project and the environment, for a change that has them.
     /// `located` holds the outcome's problems with their lines, where a manifest was the source.
     pub(super) fn report(
         &self,
         global: &Global,
-        (project, environment): &(String, String),
+        place: Option<&(String, String)>,
         outcome: &Outcome,
         located: Option<ManifestError>,
     ) -> Result<ExitCode> {
@@ -51,27 +63,47 @@ impl ChangeFlags {
         if global.json {
             let changes =
                 outcome.changes.iter().map(|it| json!({ "action": it.action, "kind": it.kind, "name": it.name }));
-            let nodes = outcome.nodes.iter().map(|node| json!({ "name": node.name, "revision": node.revision }));
+            let nodes = outcome.nodes.iter().map(|node| json!({ "name": node.name, "revision": node.revision, "status": node.status, "took_ms": node.took_ms, "refusals": node.refusals }));
             output::json(&json!({
-                "verdict": if valid { "valid" } else { "invalid" },
-                "revision": outcome.revision,
-                "changes": changes.collect::<Value>(),
-                "nodes": nodes.collect::<Value>(),
-                "errors": located.as_ref().map_or_else(|| messages().map(|it| json!({ "message": it })).collect(), errors),
-                "cluster": outcome.cluster,
-                "project": project,
-                "environment": environment,
-                "dry_run": self.dry_run,
-            }));
+                           "verdict": match outcome.verdict() {
+                               Verdict::Valid => "valid",
+                               Verdict::Inconclusive => "inconclusive",
+                               Verdict::Invalid | Verdict::Unspecified => "invalid",
+                           },
+                           "revision": outcome.revision,
+                           "changes": changes.collect::<Value>(),
+                           "nodes": nodes.collect::<Value>(),
+                           "errors": located.as_ref().map_or_else(|| messages().map(|it| json!({ "message": it })).collect(), errors),
+                           "cluster": outcome.cluster,
+                           "phases_ms": outcome.phases_ms,
+            "correlation_id": outcome.correlation_id,
+            "project": place.map(|place| &place.0),
+                           "environment": place.map(|place| &place.1),
+                           "dry_run": self.dry_run,
+                       }));
         }
         if !valid {
             bail!(located.map_or_else(|| messages().collect::<Vec<_>>().join("\n"), |error| error.to_string()));
         }
         if !global.json {
-            self.describe(outcome, &format!("{project}/{environment} on cluster {}", outcome.cluster));
+            let scope = place.map(|(project, environment)| format!("{project}/{environment} on ")).unwrap_or_default();
+            self.describe(outcome, &format!("{scope}cluster {}", outcome.cluster));
         }
-        messages().for_each(|message| output::note(format_args!("stored, but {}", output::plain(message))));
-        Ok(if outcome.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(UNCONFIRMED) })
+        let doubtful: Vec<_> =
+            outcome.nodes.iter().filter(|node| matches!(&*node.status, "refused" | "unconfirmed")).collect();
+        for node in &doubtful {
+            let why = if node.refusals.is_empty() {
+                "it did not confirm in time".to_owned()
+            } else {
+                node.refusals.join("; ")
+            };
+            output::note(format_args!(
+                "The change is stored, but node {} does not serve all of it: {}",
+                node.name,
+                output::plain(&why)
+            ));
+        }
+        Ok(if doubtful.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(UNCONFIRMED) })
     }
 
     fn describe(&self, outcome: &Outcome, place: &str) {
@@ -93,9 +125,14 @@ impl ChangeFlags {
         } else if self.dry_run {
             format!("Valid: this would make {number} to {place}. Nothing was stored.")
         } else {
-            let nodes = outcome.nodes.iter().map(|node| node.name.as_str()).collect::<Vec<_>>().join(", ");
-            format!("Applied {number} to {place}: revision {revision} is live on {nodes}.")
+            let phases = ["validate", "commit", "deliver"]
+                .map(|phase| format!("{phase} {:.1} ms", outcome.phases_ms.get(phase).unwrap_or(&0.0)));
+            format!("Applied {number} to {place}: revision {revision} ({}).", phases.join(", "))
         });
+        for node in &outcome.nodes {
+            let took = if node.status == "serving" { format!(" after {:.1} ms", node.took_ms) } else { String::new() };
+            output::line(format_args!("  {}: {}{took}", node.name, node.status));
+        }
     }
 }
 

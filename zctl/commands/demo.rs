@@ -14,35 +14,48 @@ use tracing::level_filters::LevelFilter;
 use zarpa_edge::Settings;
 
 use crate::data_dir::DataDir;
-use crate::node::{self, Config, Node, Signals, WatchedFile};
+use crate::node::{self, ClusterConfig, Config, Node, Signals, WatchedFile};
 use crate::output::{self, BOLD};
 
+const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
 pub(super) async fn run() -> Result<()> {
-    let signals = Signals::catch()?;
+    let mut signals = Signals::catch()?;
     let directory =
         tempfile::Builder::new().prefix("zarpa-demo-").tempdir().context("can't make a temporary directory")?;
     let (manifest, ca) = (directory.path().join("zarpa.toml"), directory.path().join("ca.pem"));
     let hello = [sample(hello("first")).await?, sample(hello("second")).await?];
     std::fs::write(&manifest, manifest_text(hello, sample(countdown()).await?))?;
 
-    let node = Node::start(Config {
-        data_dir: DataDir::new(Some(directory.path().into()))?,
-        name: Some("demo".to_owned()),
-        http: Some(ANY_PORT),
-        https: Some(ANY_PORT),
-        metrics: Some(ANY_PORT),
-        public_https_port: None,
-        access_log: None,
-        file: Some(WatchedFile {
-            path: manifest.clone(),
-            scope: Default::default(),
-            limits: Default::default(),
-            prune: true,
-        }),
-        edge: Settings::default(),
-    })?;
+    let node = Node::start(
+        Config {
+            data_dir: DataDir::new(Some(directory.path().into()))?,
+            name: Some("demo".to_owned()),
+            http: Some(ANY_PORT),
+            https: Some(ANY_PORT),
+            metrics: Some(ANY_PORT),
+            api: None,
+            cluster: ClusterConfig {
+                join: None,
+                advertise: None,
+                certificate_lifetime: A_YEAR,
+                max_events: 1000,
+                max_event_age: A_YEAR,
+            },
+            public_https_port: None,
+            access_log: None,
+            file: Some(WatchedFile {
+                path: manifest.clone(),
+                scope: Default::default(),
+                limits: Default::default(),
+                prune: true,
+            }),
+            edge: Settings::default(),
+        },
+        &mut signals,
+    )
+    .await?;
     node::log_to_stderr(LevelFilter::INFO);
     std::fs::write(&ca, node.control.ca_pem())?;
 

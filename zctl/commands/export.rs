@@ -1,18 +1,18 @@
 //! `zctl export`
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use zarpa_proto::v1::{ExportRequest, Manifest};
 use zarpa_proto::{manifest, parts};
 
 use super::Global;
-use crate::client::{Replied, failure};
 use crate::output;
 
 pub(super) async fn run(global: &Global) -> Result<()> {
     let (project, environment) = global.place();
     let mut whole = Manifest { project: project.clone(), environment: environment.clone(), ..Manifest::default() };
-    let mut stream = global.connect().await?.export(ExportRequest { project, environment }).await.reply()?;
-    while let Some(part) = stream.message().await.map_err(|status| failure(&status, ""))? {
+    let request = ExportRequest { project, environment };
+    let mut stream = global.client()?.read(async |api| api.export(request.clone()).await).await?;
+    while let Some(part) = stream.message().await.context("the export was cut short")? {
         parts::join(&mut whole, part);
     }
     if whole.apps.is_empty() && whole.routes.is_empty() {

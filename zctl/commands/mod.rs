@@ -4,10 +4,15 @@ mod apply;
 mod change;
 mod check;
 mod demo;
+mod events;
 mod export;
+mod history;
+mod login;
+mod nodes;
 mod routes;
 mod serve;
 mod status;
+mod tokens;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,7 +23,8 @@ use zarpa_proto::manifest::{self, Scope};
 use zarpa_proto::units::parse_size;
 use zarpa_proto::{name, v1};
 
-use crate::client::{self, Client, Replied};
+use crate::client::{Client, Destination};
+use crate::context::Context;
 use crate::data_dir::DataDir;
 use crate::output;
 
@@ -49,6 +55,18 @@ struct Global {
     /// The node's data directory [default: /var/lib/zarpa for root, else ~/.local/state/zarpa]
     #[arg(long, global = true, env = "ZARPA_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    /// The API port of a cluster's node, in place of a local one; several are tried in turn
+    #[arg(long, global = true, env = "ZARPA_SERVER", value_name = "HOST:PORT", value_delimiter = ',')]
+    server: Vec<String>,
+    /// The bearer token for --server
+    #[arg(long, global = true, env = "ZARPA_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// The cluster CA as a PEM file [default: the one that the token names]
+    #[arg(long, global = true, env = "ZARPA_CA", value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// A cluster that `zctl login` saved [default: the last, unless a node runs here]
+    #[arg(long, global = true, env = "ZARPA_CONTEXT", value_name = "NAME")]
+    context: Option<String>,
     /// The project to work in [default: the manifest's, or "default"]
     #[arg(long, global = true, env = "ZARPA_PROJECT", value_name = "NAME", value_parser = name::parse)]
     project: Option<String>,
@@ -74,6 +92,25 @@ enum Command {
     Export,
     /// List, add, remove and explain routes
     Routes(routes::Routes),
+    /// List the revisions that changed apps and routes
+    History,
+    /// Undo one revision's apps and routes, and nothing else
+    Revert(history::Revert),
+    /// Show what has happened in the cluster
+    Events(events::Events),
+    /// List, invite, label and remove nodes
+    Nodes(nodes::Nodes),
+    /// Make this stopped control node the only one, after the others are lost for good
+    #[command(
+        after_help = "Every other control node is removed from the cluster. Changes that this node had not got are lost."
+    )]
+    Recover,
+    /// List, make and remove bearer tokens
+    Tokens(tokens::Tokens),
+    /// Save a cluster, given by --server and --token, for later commands
+    Login(login::Login),
+    /// Show who the cluster takes you for
+    Whoami,
     /// Show the node; exits with 0 once it serves
     Status,
     /// Print the cluster CA as PEM, for clients to trust
@@ -111,7 +148,7 @@ impl Cli {
         let Self { command, global } = self;
         // A node's control plane gets threads of its own, apart from the edge's.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        if matches!(command, Command::Serve(_)) {
+        if matches!(command, Command::Serve(_) | Command::Demo) {
             runtime = tokio::runtime::Builder::new_multi_thread();
             runtime.worker_threads(2).thread_name("control");
         }
@@ -127,13 +164,21 @@ impl Command {
         match self {
             Self::Apply(apply) => return apply.run(global).await,
             Self::Routes(routes) => return routes.run(global).await,
+            Self::Revert(revert) => return revert.run(global).await,
+            Self::Nodes(nodes) => return nodes.run(global).await,
+            Self::Tokens(tokens) => return tokens.run(global).await,
+            Self::History => history::list(global).await?,
+            Self::Events(events) => events.run(global).await?,
+            Self::Recover => nodes::recover(global).await?,
+            Self::Login(login) => login.run(global).await?,
+            Self::Whoami => login::whoami(global).await?,
             Self::Serve(serve) => serve.run(global).await?,
             Self::Demo => demo::run().await?,
             Self::Check(check) => check.run(global)?,
             Self::Export => export::run(global).await?,
             Self::Status => status::run(global).await?,
             Self::Ca => {
-                let pem = global.connect().await?.get_ca(v1::GetCaRequest {}).await.reply()?.pem;
+                let pem = global.client()?.read(async |api| api.get_ca(v1::GetCaRequest {}).await).await?.pem;
                 if global.json { output::json(&serde_json::json!({ "pem": pem })) } else { output::raw(pem) }
             }
             Self::Completions { shell } => {
@@ -151,8 +196,25 @@ impl Global {
         DataDir::new(self.data_dir.clone())
     }
 
-    async fn connect(&self) -> Result<Client> {
-        client::connect(&self.data_dir()?).await
+    /// Flags come first, then a node that runs here, then the context that was saved last.
+    fn client(&self) -> Result<Client> {
+        if !self.server.is_empty() {
+            return Ok(Client::new(Destination::Cluster(self.given_context(None)?)));
+        }
+        let directory = self.data_dir();
+        let is_local =
+            self.context.is_none() && (self.data_dir.is_some() || directory.as_ref().is_ok_and(DataDir::has_socket));
+        let saved = if is_local { None } else { Context::saved(self.context.as_deref())? };
+        Ok(Client::new(match saved {
+            Some(context) => {
+                Destination::Cluster(Context { token: self.token.clone().unwrap_or(context.token), ..context })
+            }
+            None => Destination::Socket(directory?),
+        }))
+    }
+
+    fn given_context(&self, fingerprint: Option<&str>) -> Result<Context> {
+        Context::new(&self.server, self.token.as_deref(), self.ca.as_deref(), fingerprint)
     }
 
     /// As given, for a manifest to agree with or fill in.

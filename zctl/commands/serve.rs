@@ -15,7 +15,7 @@ use zarpa_proto::name;
 use zarpa_proto::units::{format_duration, format_size, parse_duration, parse_size};
 
 use super::{Global, ManifestLimits, from_one_to};
-use crate::node::{self, Config, Node, Signals, WatchedFile};
+use crate::node::{self, ClusterConfig, Config, Node, Signals, WatchedFile};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -53,6 +53,8 @@ pub(super) struct Serve {
     #[arg(long, env = "ZARPA_RESOLVER", value_name = "IP[:PORT]", value_delimiter = ',', value_parser = parse_resolver)]
     resolver: Vec<SocketAddr>,
     #[command(flatten)]
+    cluster: ClusterFlags,
+    #[command(flatten)]
     listeners: ListenerFlags,
     #[command(flatten)]
     limits: LimitFlags,
@@ -82,8 +84,8 @@ struct ListenerFlags {
     /// /metrics, /healthz and /readyz
     #[arg(long, env = "ZARPA_METRICS", value_name = "ADDR", default_value = "127.0.0.1:9180", value_parser = parse_listen)]
     metrics: Listen,
-    /// Reserved for the API over the network; this version opens no such port
-    #[arg(long, env = "ZARPA_API", value_name = "ADDR", default_value = "off", value_parser = parse_listen)]
+    /// gRPC, REST and traffic between nodes, always over TLS
+    #[arg(long, env = "ZARPA_API", value_name = "ADDR", default_value = "[::]:7443", value_parser = parse_listen)]
     api: Listen,
     /// Reserved for the mesh; this version opens no such port
     #[arg(long, env = "ZARPA_MESH", value_name = "ADDR", default_value = "off", value_parser = parse_listen)]
@@ -91,6 +93,26 @@ struct ListenerFlags {
     /// Reserved for the Docker engine; this version uses none
     #[arg(long, env = "ZARPA_DOCKER", value_name = "URL", default_value = "off")]
     docker: String,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cluster")]
+struct ClusterFlags {
+    /// Join a cluster, with a token from `zctl nodes token` [default: start one]
+    #[arg(long, env = "ZARPA_JOIN", value_name = "TOKEN", hide_env_values = true)]
+    join: Option<String>,
+    /// Where other nodes reach this one [default: the --api address, or else the default route's]
+    #[arg(long, env = "ZARPA_ADVERTISE", value_name = "HOST[:PORT]")]
+    advertise: Option<String>,
+    /// Of the node certificates that this node issues; each is renewed halfway
+    #[arg(long, env = "ZARPA_NODE_CERT_LIFETIME", value_name = "DURATION", default_value = "365d", value_parser = parse_duration)]
+    node_cert_lifetime: Duration,
+    /// Events kept, while this node leads
+    #[arg(long, env = "ZARPA_MAX_EVENTS", value_name = "N", default_value_t = 10_000, value_parser = from_one_to(1 << 24))]
+    max_events: usize,
+    /// How long events are kept, while this node leads
+    #[arg(long, env = "ZARPA_MAX_EVENT_AGE", value_name = "DURATION", default_value = "30d", value_parser = parse_duration)]
+    max_event_age: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -149,16 +171,14 @@ struct LimitFlags {
 
 impl Serve {
     pub(super) async fn run(self, global: &Global) -> Result<()> {
-        let signals = Signals::catch()?;
+        let mut signals = Signals::catch()?;
         node::log_to_stderr(self.log_level);
         let (listeners, limits) = (&self.listeners, &self.limits);
         if self.io == Io::Uring {
             bail!("--io uring is not available in this version: use auto or epoll");
         }
         let docker = !listeners.docker.eq_ignore_ascii_case("off");
-        for (flag, given) in
-            [("api", listeners.api.0.is_some()), ("mesh", listeners.mesh.0.is_some()), ("docker", docker)]
-        {
+        for (flag, given) in [("mesh", listeners.mesh.0.is_some()), ("docker", docker)] {
             if given {
                 tracing::warn!("--{flag} has no effect in this version");
             }
@@ -172,6 +192,14 @@ impl Serve {
             http: listeners.http.0,
             https: listeners.https.0,
             metrics: listeners.metrics.0,
+            api: listeners.api.0,
+            cluster: ClusterConfig {
+                join: self.cluster.join.filter(|token| !token.is_empty()),
+                advertise: self.cluster.advertise,
+                certificate_lifetime: self.cluster.node_cert_lifetime,
+                max_events: self.cluster.max_events as u64,
+                max_event_age: self.cluster.max_event_age,
+            },
             public_https_port: listeners.public_https_port,
             access_log: Some(self.access_log).filter(|path| path.as_os_str() != "off"),
             file: self.file.map(file),
@@ -183,7 +211,7 @@ impl Serve {
                 ..Settings::default()
             },
         };
-        Node::start(config)?.run(signals).await
+        Node::start(config, &mut signals).await?.run(signals).await
     }
 }
 

@@ -2,32 +2,42 @@
 
 use anyhow::Result;
 use serde_json::json;
-use zarpa_proto::v1::{StatusReply, StatusRequest};
+use zarpa_proto::v1::{Role, StatusReply, StatusRequest};
 
 use super::Global;
-use crate::client::Replied;
 use crate::output::{self, count};
 
 pub(super) async fn run(global: &Global) -> Result<()> {
-    let StatusReply { node, revision, leader, cluster, version, listeners, routes, apps } =
-        global.connect().await?.status(StatusRequest {}).await.reply()?;
+    let StatusReply { node, revision, leader, cluster, version, listeners, routes, apps, role, controllers, removed } =
+        global.client()?.read(async |api| api.status(StatusRequest {}).await).await?;
+    let role = Role::try_from(role).unwrap_or_default().word();
     if global.json {
         output::json(&json!({
-            "node": node,
-            "revision": revision,
-            "leader": leader,
-            "cluster": cluster,
-            "version": version,
-            "listeners": listeners,
-            "routes": routes,
-            "apps": apps,
-        }));
+                   "node": node,
+                   "revision": revision,
+                   "leader": leader,
+                   "cluster": cluster,
+                   "version": version,
+                   "listeners": listeners,
+                   "routes": routes,
+                   "apps": apps,
+        "role": role,
+        "controllers": controllers,
+        "removed": removed,
+               }));
         return Ok(());
     }
     let facts = [
-        ("node", format!("{node}, version {version}")),
+        (
+            "node",
+            format!("{node}, {role}, version {version}{}", if removed { ", removed from the cluster" } else { "" }),
+        ),
         ("cluster", cluster),
         ("leader", leader.unwrap_or_else(|| "none".to_owned())),
+        (
+            "controllers",
+            controllers.iter().map(|(name, state)| format!("{name} {state}")).collect::<Vec<_>>().join(", "),
+        ),
         ("revision", revision.to_string()),
         ("serving", format!("{} and {}", count(routes as usize, "route"), count(apps as usize, "app"))),
     ];

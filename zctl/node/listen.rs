@@ -2,11 +2,13 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::net::{UnixListener, UnixSocket};
+
+use zarpa_proto::host;
 
 use crate::data_dir::DataDir;
 
@@ -22,6 +24,28 @@ pub(super) fn tcp(flag: &str, address: Option<SocketAddr>, copies: usize) -> Res
         };
         anyhow!("can't listen on {address}: {cause}, or pass another --{flag}")
     })
+}
+
+/// Where other nodes are to reach the API port; empty if it is off.
+pub(super) fn advertised(api: Option<SocketAddr>, flag: Option<&str>) -> Result<String> {
+    let Some(api) = api else { return Ok(String::new()) };
+    let (name, port) = match flag.map(str::trim) {
+        Some(flag) if host::ip_address(flag).is_some() => (host::parse_exact(flag)?, ""),
+        Some(flag) => {
+            let (name, port) = host::split_port(flag);
+            (host::parse_exact(name).context("--advertise is not valid")?, port)
+        }
+        None if !api.ip().is_unspecified() => (host::from_ip(api.ip()), ""),
+        // Connecting a UDP socket sends nothing: it only asks the kernel for the route.
+        None => {
+            let source = |(any, far)| {
+                UdpSocket::bind(any).and_then(|socket| socket.connect(far).and_then(|()| socket.local_addr())).ok()
+            };
+            let routed = [("0.0.0.0:0", "198.51.100.1:9"), ("[::]:0", "[2001:db8::1]:9")].into_iter().find_map(source);
+            (host::from_ip(routed.map_or(Ipv4Addr::LOCALHOST.into(), |source| source.ip())), "")
+        }
+    };
+    Ok(if port.is_empty() { format!("{name}:{}", api.port()) } else { format!("{name}{port}") })
 }
 
 /// Whoever can connect has full rights, so the mode is set before anyone can.

@@ -28,6 +28,10 @@ impl Signals {
         meanings.into_iter().map(|(kind, wish)| Ok((signal(kind)?, wish))).collect::<io::Result<_>>().map(Self)
     }
 
+    pub(super) async fn stop(&mut self) {
+        while !matches!(self.next().await, Wish::Stop) {}
+    }
+
     pub(super) async fn next(&mut self) -> Wish {
         std::future::poll_fn(|cx| {
             let received =

@@ -14,10 +14,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use zarpa_control::{Control, Proposal};
+use zarpa_control::Control;
 use zarpa_proto::manifest::{Limits, Loaded, Scope, Source};
-use zarpa_proto::v1::{ChangeOptions, Verdict};
+use zarpa_proto::v1::Verdict;
 
+use crate::client::{self, Client, Destination};
+use crate::data_dir::DataDir;
 use crate::output::count;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -39,22 +41,31 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 
 impl WatchedFile {
     /// A wrong file stops the start only if the node has nothing else to serve.
-    pub(super) fn follow(self, control: Arc<Control>) -> Result<()> {
+    pub(super) async fn follow(self, control: Arc<Control>, directory: DataDir) -> Result<()> {
+        let mut client = Client::new(Destination::Socket(directory));
         let mut writers = Writers::new();
         writers.is_open(&self.path);
         let stamp = self.stamp();
         let mut refusal = None;
-        match self.apply(&control, true) {
+        match self.apply(&control, &mut client, true).await {
             Err(error) if !control.has_routes() => return Err(error),
             applied => self.report(applied, &mut refusal),
         }
-        std::thread::Builder::new()
-            .name("watch".to_owned())
-            .spawn(move || self.watch(&control, writers, stamp, refusal))?;
+        // On a thread of its own, since reading a large manifest takes a while.
+        let runtime = tokio::runtime::Handle::current();
+        let watch = move || runtime.block_on(self.watch(&control, client, writers, stamp, refusal));
+        std::thread::Builder::new().name("watch".to_owned()).spawn(watch)?;
         Ok(())
     }
 
-    fn watch(&self, control: &Control, mut writers: Writers, mut seen: Stamp, mut refusal: Option<String>) {
+    async fn watch(
+        &self,
+        control: &Control,
+        mut client: Client,
+        mut writers: Writers,
+        mut seen: Stamp,
+        mut refusal: Option<String>,
+    ) {
         let (mut since, mut changed) = (Instant::now(), false);
         loop {
             std::thread::sleep(LOOK_EVERY);
@@ -71,7 +82,7 @@ impl WatchedFile {
             };
             if since.elapsed() >= wait {
                 writers.open = false;
-                self.report(self.apply(control, false), &mut refusal);
+                self.report(self.apply(control, &mut client, false).await, &mut refusal);
                 (since, changed) = (Instant::now(), false);
             }
         }
@@ -81,7 +92,7 @@ impl WatchedFile {
         std::fs::metadata(&self.path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
     }
 
-    fn apply(&self, control: &Control, starting: bool) -> Result<()> {
+    async fn apply(&self, control: &Control, client: &mut Client, starting: bool) -> Result<()> {
         let stamp = self.stamp();
         let source = Source::read(&self.path, self.limits)?;
         if self.stamp() != stamp && !starting {
@@ -91,7 +102,7 @@ impl WatchedFile {
         if manifest.apps.is_empty() && manifest.routes.is_empty() && control.has_routes() {
             bail!("{} declares nothing: to remove everything, use `zctl apply --prune`", self.path.display());
         }
-        let outcome = control.change(Proposal::Apply { manifest, prune: self.prune }, &ChangeOptions::default())?;
+        let outcome = client.apply(manifest, Some(client::once()), self.prune).await?;
         if outcome.verdict() != Verdict::Valid {
             bail!(source.explain(&places, &outcome.problems));
         }

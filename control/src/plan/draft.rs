@@ -14,17 +14,16 @@ use crate::state::{Owner, State};
 pub(super) struct Draft<'a> {
     pub(super) before: &'a State,
     pub(super) after: State,
-    node: &'a str,
     touched: BTreeSet<Key>,
     pub(super) problems: Vec<Problem>,
 }
 
 impl<'a> Draft<'a> {
-    pub(super) fn new(before: &'a State, node: &'a str) -> Self {
-        Self { before, after: before.clone(), node, touched: BTreeSet::new(), problems: Vec::new() }
+    pub(super) fn new(before: &'a State) -> Self {
+        Self { before, after: before.clone(), touched: BTreeSet::new(), problems: Vec::new() }
     }
 
-    fn put(&mut self, object: Kind) {
+    pub(super) fn put(&mut self, object: Kind) {
         let key = object.key();
         if self.after.get(&key) != Some(&object) {
             self.after.put(object);
@@ -40,8 +39,9 @@ impl<'a> Draft<'a> {
     /// Adds or updates the objects of a checked manifest.
     pub(super) fn declare(&mut self, manifest: &Manifest) {
         for (index, app) in manifest.apps.iter().enumerate() {
-            if !["", "*", self.node].contains(&app.node.as_str()) {
-                let message = format!("there is no node {:?}: this cluster's node is {:?}", app.node, self.node);
+            let is_new = !matches!(self.before.get(&app.key()), Some(Kind::App(old)) if old.node == app.node);
+            if is_new && !["", "*"].contains(&app.node.as_str()) && self.before.node(&app.node).is_none() {
+                let message = format!("there is no node {:?}: `zctl nodes` lists them", app.node);
                 self.problems.push(Problem::new(format!("apps[{index}].node"), message));
             }
             if let Err(message) = self.claim(Kind::App(app.clone())) {
@@ -54,7 +54,11 @@ impl<'a> Draft<'a> {
             if let Some(certificate) = stored.certificate.as_mut().filter(|certificate| !certificate.key_pem.is_empty())
             {
                 let reference = certificate.reference();
-                self.put(Kind::Certificate(std::mem::replace(certificate, reference)));
+                let whole = Kind::Certificate(std::mem::replace(certificate, reference));
+                // A stored one is the same but for its seal.
+                if self.after.get(&whole.key()).is_none() {
+                    self.put(whole);
+                }
             }
             match self.claim(Kind::Route(stored)) {
                 Ok(()) => claimed.push((index, route)),
@@ -119,13 +123,11 @@ impl<'a> Draft<'a> {
             let (kind, name) = match key.named() {
                 Named::App { name } => ("app", name.to_owned()),
                 Named::Route { host, path } => ("route", format!("{host}{path}")),
-                Named::Certificate { .. } | Named::Other => continue,
+                _ => continue,
             };
-            changes.push(Change { action: action.to_owned(), kind: kind.to_owned(), name });
+            changes.push(Change::new(action, kind, &name));
         }
-        delta.revision = self.before.revision() + u64::from(!delta.put.is_empty() || !delta.removed.is_empty());
-        self.after.set_revision(delta.revision);
-        Ok(Plan { delta, changes, next: self.after })
+        Ok(Plan { delta, changes })
     }
 }
 

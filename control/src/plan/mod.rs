@@ -3,14 +3,16 @@
 mod apply;
 mod draft;
 mod hosts;
+mod revert;
 mod single;
 
 use zarpa_proto::v1::{App, Change, Delta, Manifest, Problem, RemoveRouteRequest, Route};
 
 use self::draft::Draft;
+pub(crate) use self::revert::undo;
 use crate::state::State;
 
-pub enum Proposal {
+pub(crate) enum Proposal {
     Apply {
         manifest: Manifest,
         prune: bool,
@@ -21,22 +23,21 @@ pub enum Proposal {
         app: Option<App>,
     },
     RemoveRoute(RemoveRouteRequest),
+    Revert(u64),
 }
 
 pub(crate) struct Plan {
-    /// Its revision is the current one if nothing changes.
     pub(crate) delta: Delta,
     pub(crate) changes: Vec<Change>,
-    pub(crate) next: State,
 }
 
-/// `node` is the name of the cluster's one node.
-pub(crate) fn plan(state: &State, proposal: Proposal, node: &str) -> Result<Plan, Vec<Problem>> {
-    let mut draft = Draft::new(state, node);
+pub(crate) fn plan(state: &State, proposal: Proposal) -> Result<Plan, Vec<Problem>> {
+    let mut draft = Draft::new(state);
     match proposal {
         Proposal::Apply { manifest, prune } => apply::manifest(&mut draft, manifest, prune)?,
         Proposal::AddRoute { route, app } => single::add(&mut draft, *route, app)?,
         Proposal::RemoveRoute(request) => single::remove(&mut draft, &request).map_err(|problem| vec![problem])?,
+        Proposal::Revert(revision) => revert::revision(&mut draft, revision)?,
     }
     draft.finish()
 }

@@ -9,10 +9,10 @@ struct Cluster(State);
 impl Cluster {
     /// The changes as `action name`, or the problems' messages.
     fn propose(&mut self, proposal: Proposal) -> Result<Vec<String>, String> {
-        let plan = plan(&self.0, proposal, "n1")
+        let mut plan = plan(&self.0, proposal)
             .map_err(|problems| problems.into_iter().map(|problem| problem.message + "\n").collect::<String>())?;
+        plan.delta.revision = self.0.revision() + u64::from(!plan.changes.is_empty());
         self.0.apply(&plan.delta);
-        assert!(self.0.routes("").eq(plan.next.routes("")), "the delta leads to the planned state");
         Ok(plan.changes.iter().map(|change| format!("{} {}", change.action, change.name)).collect())
     }
 

@@ -18,18 +18,29 @@ use zarpa_proto::v1::{self, UpstreamStatus};
 
 use self::budget::Budget;
 use self::health::{Check, Verdict};
+use self::peer::Target;
 pub(crate) use self::peer::{Address, Peer, Transport};
-pub(crate) use self::upkeep::Upkeep;
+pub(crate) use self::upkeep::{Nodes, Upkeep};
 use crate::answer::Refusal;
 use crate::observe::Traffic;
 
 pub(crate) struct App {
     pub(crate) spec: v1::App,
+    /// One for each of its upstreams.
+    sources: Box<[Source]>,
     roster: ArcSwap<Roster>,
     roster_changed: Notify,
     pub(crate) budget: Budget,
     /// Passed from each version of the app to the next.
     pub(crate) traffic: Arc<Traffic>,
+}
+
+#[derive(PartialEq, Eq)]
+struct Source {
+    /// The node that dials it; empty if that is this one.
+    node: String,
+    /// Absent if that node can't be reached at all.
+    target: Option<Target>,
 }
 
 /// The addresses that an app's upstreams stand for now.
@@ -85,12 +96,15 @@ impl Member {
 }
 
 impl App {
-    /// The less busy of two members drawn at random, leaving out the peers in `tried`.
-    pub(crate) fn pick(&self, tried: &[u64], now: Instant) -> Result<Arc<Peer>, Refusal> {
+    /// The less busy of two members drawn at random, leaving out the peers in `tried`. A request
+    /// that came through the gateway is `local`, and is never passed to another.
+    pub(crate) fn pick(&self, tried: &[u64], local: bool, now: Instant) -> Result<Arc<Peer>, Refusal> {
         let roster = self.roster.load();
         let members = &roster.members;
-        let rank = |member: &Member| member.rank(now).filter(|_| !tried.contains(&member.peer.id));
-        let (first, second) = match draw_two(members).ok_or(Refusal::Unresolved)? {
+        let rank = |member: &Member| {
+            member.rank(now).filter(|_| !(tried.contains(&member.peer.id) || (local && member.peer.is_gateway)))
+        };
+        let (first, second) = match draw_two(members).ok_or_else(|| self.why_empty())? {
             (first, second) if rank(first) == Some(Rank::Good) && rank(second) == Some(Rank::Good) => (first, second),
             _ => {
                 let ranked: Vec<_> = members.iter().filter_map(|member| Some((rank(member)?, member))).collect();
@@ -101,6 +115,19 @@ impl App {
         };
         let load = |member: &Member| member.peer.in_flight.load(Relaxed);
         Ok(if load(second) < load(first) { second } else { first }.peer.clone())
+    }
+
+    fn why_empty(&self) -> Refusal {
+        if self.sources.iter().all(|source| source.target.is_none()) {
+            Refusal::NoHealthyUpstream
+        } else {
+            Refusal::Unresolved
+        }
+    }
+
+    /// Whether it reaches any upstream through one of these nodes.
+    pub(crate) fn depends_on(&self, nodes: &[&str]) -> bool {
+        self.sources.iter().any(|source| nodes.contains(&source.node.as_str()))
     }
 
     /// Whether it has no address only because its names are still being looked up.
@@ -134,7 +161,12 @@ impl App {
                 address: address.clone(),
                 healthy: complaint.is_none(),
                 reason: complaint.unwrap_or_default(),
-                resolved: members().map(|member| member.peer.address.to_string()).filter(|it| it != address).collect(),
+                node: self.sources[index].node.clone(),
+                resolved: members()
+                    .filter(|member| !member.peer.is_gateway)
+                    .map(|member| member.peer.address.to_string())
+                    .filter(|it| it != address)
+                    .collect(),
             }
         };
         self.spec.upstreams.iter().enumerate().map(status).collect()

@@ -13,16 +13,17 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use zarpa_proto::certificate::{self, CertificateError};
 use zarpa_proto::host;
+use zarpa_proto::trust::{GATEWAY_PROTOCOLS, NodeCertificate, provider};
 use zarpa_proto::upstream::Upstream;
 use zarpa_proto::v1::{App, Protocol};
 
 use super::standing::Standing;
-use crate::tls;
 
 pub(crate) struct Peer {
     pub(crate) id: u64,
     pub(crate) address: Address,
     pub(crate) transport: Transport,
+    pub(crate) is_gateway: bool,
     pub(crate) in_flight: AtomicUsize,
     pub(crate) standing: Standing,
 }
@@ -36,7 +37,12 @@ pub(crate) enum Address {
 pub(crate) enum Transport {
     Http,
     H2c,
-    Tls { config: Arc<ClientConfig>, server_name: ServerName<'static> },
+    Tls {
+        config: Arc<ClientConfig>,
+        server_name: ServerName<'static>,
+        /// The names of HTTP/2 and of HTTP/1.1 in the handshake.
+        protocols: [&'static str; 2],
+    },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,8 +56,18 @@ pub(crate) enum PeerError {
 }
 
 /// Every peer that something still refers to.
-#[derive(Default)]
-pub(super) struct Peers(Mutex<Registry>);
+pub(super) struct Peers {
+    registry: Mutex<Registry>,
+    to_nodes: Option<Arc<ClientConfig>>,
+}
+
+/// What is dialled for one upstream of an app.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Target {
+    pub(super) upstream: Upstream,
+    /// The id of the node whose gateway this is, where only that node dials the upstream.
+    pub(super) gateway: Option<u64>,
+}
 
 #[derive(Default)]
 struct Registry {
@@ -66,21 +82,36 @@ struct Identity {
     protocol: Protocol,
     server_name: String,
     ca_pem: String,
+    gateway: Option<u64>,
 }
 
 impl Peers {
-    /// The peer at `address`, which `upstream` of `app` stands for.
-    pub(super) fn get(&self, app: &App, upstream: &Upstream, address: Address) -> Result<Arc<Peer>, PeerError> {
+    pub(super) fn new(to_nodes: Option<Arc<ClientConfig>>) -> Self {
+        Self { registry: Mutex::default(), to_nodes }
+    }
+
+    /// The peer at `address`, which `target` of `app` stands for.
+    pub(super) fn get(&self, app: &App, target: &Target, address: Address) -> Result<Arc<Peer>, PeerError> {
         let tls = app.tls.as_deref().cloned().unwrap_or_default();
-        let server_name = match upstream {
+        let server_name = match &target.upstream {
             _ if app.protocol() != Protocol::Https || !tls.server_name.is_empty() => tls.server_name,
             Upstream::Name(name, _) => name.clone(),
             Upstream::Ip(address) => address.ip().to_string(),
             Upstream::Unix(_) => String::new(),
         };
-        let identity = Identity { address, protocol: app.protocol(), server_name, ca_pem: tls.ca_pem };
+        let identity = match target.gateway {
+            None => Identity { address, protocol: app.protocol(), server_name, ca_pem: tls.ca_pem, gateway: None },
+            // One for all apps, so that they share its connections.
+            gateway => Identity {
+                address,
+                protocol: Protocol::Https,
+                server_name: String::new(),
+                ca_pem: String::new(),
+                gateway,
+            },
+        };
 
-        let mut registry = self.0.lock();
+        let mut registry = self.registry.lock();
         if let Some(peer) = registry.known.get(&identity).and_then(Weak::upgrade) {
             return Ok(peer);
         }
@@ -92,7 +123,8 @@ impl Peers {
         let peer = Arc::new(Peer {
             id: registry.next_id,
             address: identity.address.clone(),
-            transport: identity.transport()?,
+            transport: identity.transport(self.to_nodes.as_ref())?,
+            is_gateway: identity.gateway.is_some(),
             in_flight: AtomicUsize::new(0),
             standing: Standing::default(),
         });
@@ -102,7 +134,7 @@ impl Peers {
 }
 
 impl Identity {
-    fn transport(&self) -> Result<Transport, PeerError> {
+    fn transport(&self, to_nodes: Option<&Arc<ClientConfig>>) -> Result<Transport, PeerError> {
         static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
             let mut roots = RootCertStore::empty();
             if roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs).0 == 0 {
@@ -110,6 +142,10 @@ impl Identity {
             }
             Arc::new(roots)
         });
+        if let (Some(node), Some(config)) = (self.gateway, to_nodes) {
+            let server_name = NodeCertificate::server_name(node).try_into()?;
+            return Ok(Transport::Tls { config: config.clone(), server_name, protocols: GATEWAY_PROTOCOLS });
+        }
         match self.protocol {
             Protocol::Unspecified | Protocol::Http => Ok(Transport::Http),
             Protocol::H2c => Ok(Transport::H2c),
@@ -119,7 +155,7 @@ impl Identity {
                 } else {
                     certificate::roots(&self.ca_pem)?.into()
                 };
-                let config = ClientConfig::builder_with_provider(tls::provider())
+                let config = ClientConfig::builder_with_provider(provider())
                     .with_safe_default_protocol_versions()?
                     .with_root_certificates(roots)
                     .with_no_client_auth();
@@ -127,7 +163,7 @@ impl Identity {
                     Some(ip) => ip.into(),
                     None => self.server_name.clone().try_into()?,
                 };
-                Ok(Transport::Tls { config: Arc::new(config), server_name })
+                Ok(Transport::Tls { config: Arc::new(config), server_name, protocols: ["h2", "http/1.1"] })
             }
         }
     }

@@ -14,8 +14,8 @@ use zarpa_proto::upstream::{Upstream, UpstreamError};
 use zarpa_proto::v1;
 
 use super::names::{Lookup, Names};
-use super::peer::{PeerError, Peers};
-use super::{Address, App, Budget, Member, Roster, Unresolved, health};
+use super::peer::{PeerError, Peers, Target};
+use super::{Address, App, Budget, Member, Roster, Source, Unresolved, health};
 use crate::observe::Traffic;
 use crate::settings::Settings;
 use crate::worker::local_runtime;
@@ -23,13 +23,17 @@ use crate::worker::local_runtime;
 pub(crate) struct Upkeep {
     peers: Arc<Peers>,
     threads: usize,
+    /// The name of this node.
+    own: Option<String>,
     /// Each order replaces whatever is being done for that app.
-    orders: mpsc::UnboundedSender<(Key, Option<Order>)>,
+    orders: mpsc::UnboundedSender<(Key, Option<Arc<App>>)>,
 }
 
-struct Order {
-    app: Arc<App>,
-    upstreams: Vec<Upstream>,
+/// The nodes of the cluster.
+#[derive(Clone, Default)]
+pub(crate) struct Nodes {
+    pub(crate) first: String,
+    pub(crate) by_name: imbl::OrdMap<String, v1::Node>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -43,30 +47,42 @@ pub(crate) enum AppError {
 impl Upkeep {
     pub(crate) fn start(settings: &Settings) -> io::Result<Self> {
         let (orders, inbox) = mpsc::unbounded_channel();
-        let peers = Arc::<Peers>::default();
+        let peers = Arc::new(Peers::new(settings.member.as_ref().map(|member| member.to_nodes.clone())));
         let (their_peers, servers) = (peers.clone(), settings.resolvers.clone());
         std::thread::Builder::new().name("upkeep".to_owned()).spawn(move || match local_runtime() {
             Ok(runtime) => runtime.block_on(follow(inbox, their_peers, Rc::new(Names::new(servers)))),
             Err(error) => tracing::error!("health checks and name look-ups can't start: {error}"),
         })?;
-        Ok(Self { peers, threads: settings.threads.get(), orders })
+        Ok(Self {
+            peers,
+            threads: settings.threads.get(),
+            own: settings.member.as_ref().map(|member| member.name.clone()),
+            orders,
+        })
     }
 
     /// The app that `spec` describes. It takes over all that still holds of its `previous` version:
     /// counters, resolved addresses and health.
-    pub(crate) fn build(&self, spec: &v1::App, previous: Option<&App>) -> Result<Arc<App>, AppError> {
-        let upstreams =
-            spec.upstreams.iter().map(|text| Ok(Upstream::parse(text)?.0)).collect::<Result<Vec<_>, AppError>>()?;
-        let before = previous.map(|app| (&app.spec, app.roster.load()));
+    pub(crate) fn build(&self, spec: &v1::App, previous: Option<&App>, nodes: &Nodes) -> Result<Arc<App>, AppError> {
         let mut roster = Roster::default();
-        for (index, upstream) in upstreams.iter().enumerate() {
+        let sources =
+            spec.upstreams.iter().map(|text| self.source(spec, text, nodes)).collect::<Result<Vec<_>, _>>()?;
+        let before = previous.map(|app| (app, app.roster.load()));
+        for (index, source) in sources.iter().enumerate() {
+            let Some(target) = &source.target else {
+                let why = format!("node {} has left the cluster, or has no API port", source.node);
+                roster.unresolved.insert(index, Unresolved::Failed(why));
+                continue;
+            };
             let (mut old, mut same_check) = (Vec::new(), false);
-            if let Some((old_spec, old_roster)) = &before {
-                let same = |member: &&Member| old_spec.upstreams[member.upstream] == spec.upstreams[index];
-                old.extend(old_roster.members.iter().filter(same).cloned());
-                same_check = old_spec.health == spec.health;
+            if let Some((old_app, old_roster)) = &before {
+                old.extend(
+                    old_roster.members.iter().filter(|member| old_app.sources[member.upstream] == *source).cloned(),
+                );
+                old.dedup_by_key(|member| member.peer.id);
+                same_check = old_app.spec.health == spec.health;
             }
-            let addresses = match upstream {
+            let addresses = match &target.upstream {
                 Upstream::Ip(address) => vec![Address::Ip(*address)],
                 Upstream::Unix(path) => vec![Address::Unix(path.clone())],
                 Upstream::Name(..) => old.iter().map(|member| member.peer.address.clone()).collect(),
@@ -75,21 +91,37 @@ impl Upkeep {
                 roster.unresolved.insert(index, Unresolved::NotYet);
             }
             let old = if same_check { &old[..] } else { &[] };
-            roster.members.extend(members(&self.peers, spec, (index, upstream), addresses, old)?);
+            roster.members.extend(members(&self.peers, spec, (index, target), addresses, old)?);
         }
+        let has_names =
+            sources.iter().any(|source| matches!(source.target, Some(Target { upstream: Upstream::Name(..), .. })));
         let app = Arc::new(App {
             spec: spec.clone(),
+            sources: sources.into(),
             roster: ArcSwap::from_pointee(roster),
             roster_changed: Notify::new(),
             budget: Budget::default(),
             traffic: previous.map_or_else(|| Arc::new(Traffic::new(self.threads)), |app| app.traffic.clone()),
         });
-        if spec.health.is_some() || upstreams.iter().any(|upstream| matches!(upstream, Upstream::Name(..))) {
-            let _ = self.orders.send((spec.key(), Some(Order { app: app.clone(), upstreams })));
+        if spec.health.is_some() || has_names {
+            let _ = self.orders.send((spec.key(), Some(app.clone())));
         } else if previous.is_some() {
             self.forget(spec.key());
         }
         Ok(app)
+    }
+
+    /// How this node reaches an upstream: by itself, or through the gateway of the node that dials it.
+    fn source(&self, spec: &v1::App, text: &str, nodes: &Nodes) -> Result<Source, AppError> {
+        let upstream = Upstream::parse(text)?.0;
+        let other =
+            spec.dialler(&upstream, &nodes.first).filter(|node| self.own.as_ref().is_some_and(|own| own != node));
+        let Some(name) = other else {
+            return Ok(Source { node: String::new(), target: Some(Target { upstream, gateway: None }) });
+        };
+        let gateway =
+            |node: &v1::Node| Some(Target { upstream: Upstream::parse(&node.address).ok()?.0, gateway: Some(node.id) });
+        Ok(Source { node: name.to_owned(), target: nodes.by_name.get(name).and_then(gateway) })
     }
 
     pub(crate) fn forget(&self, app: Key) {
@@ -98,32 +130,39 @@ impl Upkeep {
 }
 
 /// The members for one upstream. Those among `old` keep what their checks have found.
+/// A gateway is not checked: its own node checks the upstreams behind it.
 fn members(
     peers: &Peers,
     spec: &v1::App,
-    (index, upstream): (usize, &Upstream),
+    (index, target): (usize, &Target),
     addresses: Vec<Address>,
     old: &[Member],
 ) -> Result<Vec<Member>, PeerError> {
     let member = |address| {
-        let peer = peers.get(spec, upstream, address)?;
+        let peer = peers.get(spec, target, address)?;
         let known = old.iter().find(|member| member.peer.id == peer.id).and_then(|member| member.check.clone());
-        Ok(Member { upstream: index, check: spec.health.is_some().then(|| known.unwrap_or_default()), peer })
+        Ok(Member {
+            upstream: index,
+            check: (spec.health.is_some() && !peer.is_gateway).then(|| known.unwrap_or_default()),
+            peer,
+        })
     };
     addresses.into_iter().map(member).collect()
 }
 
-async fn follow(mut orders: mpsc::UnboundedReceiver<(Key, Option<Order>)>, peers: Arc<Peers>, names: Rc<Names>) {
+async fn follow(mut orders: mpsc::UnboundedReceiver<(Key, Option<Arc<App>>)>, peers: Arc<Peers>, names: Rc<Names>) {
     // Dropping a set ends its tasks.
     let mut running = HashMap::new();
     while let Some((key, order)) = orders.recv().await {
         let mut tasks = JoinSet::new();
-        let Some(Order { app, upstreams }) = order else {
+        let Some(app) = order else {
             running.remove(&key);
             continue;
         };
-        for (index, upstream) in upstreams.into_iter().enumerate() {
-            tasks.spawn_local(Tended { app: app.clone(), index, upstream, peers: peers.clone() }.run(names.clone()));
+        for (index, target) in
+            app.sources.iter().enumerate().filter_map(|(index, source)| Some((index, source.target.clone()?)))
+        {
+            tasks.spawn_local(Tended { app: app.clone(), index, target, peers: peers.clone() }.run(names.clone()));
         }
         // Requests may be waiting for the old version's first look-up, which must still end.
         if let Some((old, mut tasks)) = running.insert(key, (app, tasks))
@@ -141,14 +180,14 @@ async fn follow(mut orders: mpsc::UnboundedReceiver<(Key, Option<Order>)>, peers
 struct Tended {
     app: Arc<App>,
     index: usize,
-    upstream: Upstream,
+    target: Target,
     peers: Arc<Peers>,
 }
 
 impl Tended {
     async fn run(self, names: Rc<Names>) {
         let mut probes = self.probe();
-        let Upstream::Name(name, port) = &self.upstream else { return drop(probes.join_all().await) };
+        let Upstream::Name(name, port) = &self.target.upstream else { return drop(probes.join_all().await) };
         loop {
             let (lookup, again) = names.lookup(name).await;
             if self.learn(name, *port, lookup) {
@@ -180,7 +219,7 @@ impl Tended {
                 if addresses.iter().eq(old.iter().map(|member| &member.peer.address)) {
                     return false;
                 }
-                members(&self.peers, &self.app.spec, (self.index, &self.upstream), addresses, &old)
+                members(&self.peers, &self.app.spec, (self.index, &self.target), addresses, &old)
                     .map_err(|error| error.to_string())
             }
             Lookup::Failed(_) if !old.is_empty() => return false,

@@ -37,7 +37,7 @@ pub(crate) async fn serve(worker: &Worker, client: &Client, wire: Wire, head_due
     let mut deadline = Deadline::default();
     let (mut due, mut idle) = (head_due, false);
     let unread = loop {
-        let head = connection.read_head(&mut deadline, due, idle).await;
+        let head = connection.read_head(client, &mut deadline, due, idle).await;
         match head.map(|length| length.and_then(|length| connection.begin_request(length))) {
             None => break false,
             Some(Err(refusal)) => {
@@ -84,11 +84,12 @@ impl<'a> Connection<'a> {
     /// While `idle`, `due` is for the first byte alone.
     async fn read_head(
         &mut self,
+        client: &Client,
         deadline: &mut Deadline,
         mut due: Instant,
         mut idle: bool,
     ) -> Option<Result<usize, Refusal>> {
-        let limits = self.worker.limits();
+        let limits = self.worker.limits_for(client);
         let wire = &mut self.bodies.wire;
         let mut scan = Scan::default();
         poll_fn(|cx| {

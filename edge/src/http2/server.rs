@@ -63,7 +63,7 @@ struct Stream {
 
 /// The client's preface is due by `preface_due`.
 pub(crate) async fn serve(worker: Rc<Worker>, client: Client, wire: Wire, preface_due: Instant) {
-    let limits = *worker.limits();
+    let limits = worker.limits_for(&client);
     let link = Link::from_client(wire);
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
@@ -92,7 +92,7 @@ pub(crate) async fn serve(worker: Rc<Worker>, client: Client, wire: Wire, prefac
 impl Connection {
     /// Ends with whether the connection was closed in good order.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
-        let limits = *self.session.worker.limits();
+        let limits = self.session.worker.limits_for(&self.session.client);
         if self.session.worker.is_draining() {
             self.go_away();
         }
@@ -260,7 +260,7 @@ impl Drop for Stream {
         let session = &self.session;
         session.open.update(|open| open - 1);
         if self.cancelled {
-            let (burst, now) = (session.worker.limits().resets as f32, Instant::now());
+            let (burst, now) = (session.worker.limits_for(&session.client).resets as f32, Instant::now());
             session.last_active.set(now);
             session.resets_left.update(|(left, since)| {
                 let regained = if left < 0.0 { 0.0 } else { (now - since).as_secs_f32() * burst / 10.0 };

@@ -25,6 +25,8 @@ pub(crate) enum Kind {
     RequestId,
     /// Any other claim about where a request came from.
     Provenance,
+    /// Names the app in a request to another node's gateway.
+    GatewayApp,
     Other,
 }
 
@@ -62,6 +64,7 @@ impl Kind {
             (7, b'u') if is("upgrade") => Self::Upgrade,
             (7, b't') if is("trailer") => Self::HopByHop,
             (9, b'f') if is("forwarded") => Self::Provenance,
+            (9, b'z') if is("zarpa-app") => Self::GatewayApp,
             (10, b'c') if is("connection") => Self::Connection,
             (10, b'k') if is("keep-alive") => Self::HopByHop,
             (12, b'c') if is("content-type") => Self::ContentType,

@@ -131,7 +131,7 @@ fn act<'a>(snapshot: &'a Snapshot, route: &'a Route, target: &Target<'_>) -> Dec
             return Decision::Answer(Box::new(Answer::fixed(*status, fields, body.clone())));
         }
     };
-    let Some(app) = app.and_then(|app| snapshot.app(app)) else { return Refusal::NoHealthyUpstream.into() };
+    let Some(app) = app.and_then(|app| snapshot.app(app.as_str())) else { return Refusal::NoHealthyUpstream.into() };
     let stripped = (route.strip_prefix && &*route.path != "/").then_some(&*route.path);
     let changed = stripped.is_some() || matches!(target.path, Cow::Owned(_));
     Decision::Forward { app, target: changed.then(|| target.after(route)), stripped }

@@ -11,11 +11,12 @@ use imbl::OrdSet;
 use rustls::sign::CertifiedKey;
 use zarpa_proto::host;
 use zarpa_proto::key::{Key, Named};
+use zarpa_proto::trust::NodeCertificate;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{Delta, Issuer};
 
 use super::site::{Route, Site, Tls};
-use crate::balance::{App, Upkeep};
+use crate::balance::{App, Nodes, Upkeep};
 use crate::tls::Mint;
 
 type Map<K, V> = imbl::GenericHashMap<K, V, foldhash::fast::RandomState, imbl::shared_ptr::DefaultSharedPtr>;
@@ -30,8 +31,12 @@ pub struct Snapshot {
     addresses: OrdSet<Arc<str>>,
     routes: usize,
     apps: Map<Key, Arc<App>>,
+    /// The apps that the last change to remove any has removed. Another edge may be a moment behind,
+    /// and still send their requests to this node's gateway.
+    departed: Map<Key, Arc<App>>,
     certificates: Map<Key, Arc<CertifiedKey>>,
     mint: Option<Arc<Mint>>,
+    nodes: Nodes,
 }
 
 /// An object that this edge can't serve. It goes on with that object's last good form, if any.
@@ -67,8 +72,13 @@ impl Snapshot {
             .map(Arc::as_ref)
     }
 
-    pub(crate) fn app(&self, key: &Key) -> Option<&Arc<App>> {
-        self.apps.get(key)
+    pub(crate) fn app(&self, key: &str) -> Option<&Arc<App>> {
+        self.apps.get(key).or_else(|| self.departed.get(key))
+    }
+
+    /// A node without ingress has no requests to forward.
+    pub(crate) fn may_forward(&self, node: &NodeCertificate) -> bool {
+        self.nodes.by_name.get(&node.name).is_some_and(|member| member.id == node.id && member.ingress)
     }
 
     pub(crate) fn apps(&self) -> impl Iterator<Item = &App> {
@@ -112,7 +122,7 @@ impl Snapshot {
     }
 
     pub(crate) fn apply(&mut self, delta: &Delta, upkeep: &Upkeep) -> Vec<Refused> {
-        let mut touched = HashSet::new();
+        let (mut touched, mut departed) = (HashSet::new(), Map::default());
         let removed: Vec<Key> = delta.removed.iter().map(|key| key.as_str().into()).collect();
         for key in removed.iter().rev() {
             match key.named() {
@@ -121,14 +131,14 @@ impl Snapshot {
                     touched.insert(host);
                 }
                 Named::App { .. } => {
-                    self.apps.remove(key);
+                    departed.extend(self.apps.remove(key).map(|app| (key.clone(), app)));
                     upkeep.forget(key.clone());
                 }
                 Named::Certificate { .. } => drop(self.certificates.remove(key)),
-                Named::Other => {}
+                Named::Node { .. } | Named::Other => {}
             }
         }
-        let mut refused = Vec::new();
+        let mut refused = self.follow_nodes(delta, &removed, upkeep);
         for object in delta.put.iter().filter_map(|object| object.kind.as_ref()) {
             match (self.put(object, upkeep), object) {
                 (Err(reason), _) => refused.push(Refused { key: object.key(), reason: reason.to_string() }),
@@ -139,15 +149,48 @@ impl Snapshot {
         for host in touched {
             self.edit(host, Site::settle);
         }
+        if !departed.is_empty() {
+            self.departed = departed;
+        }
         self.revision = delta.revision;
         refused
+    }
+
+    /// Takes in the nodes that a change brings, before its apps, and rebuilds the apps behind those
+    /// that have come, gone or moved.
+    fn follow_nodes(&mut self, delta: &Delta, removed: &[Key], upkeep: &Upkeep) -> Vec<Refused> {
+        let mut moved = Vec::new();
+        for key in removed {
+            if let Named::Node { name } = key.named() {
+                moved.extend(self.nodes.by_name.remove(name).map(|_| name));
+            }
+        }
+        for object in delta.put.iter().filter_map(|object| object.kind.as_ref()) {
+            match object {
+                Kind::Cluster(cluster) => self.nodes.first.clone_from(&cluster.first_node),
+                Kind::Node(node) => {
+                    let old = self.nodes.by_name.insert(node.name.clone(), node.clone());
+                    moved.extend(
+                        old.is_none_or(|old| (old.id, &old.address) != (node.id, &node.address)).then_some(&*node.name),
+                    );
+                }
+                _ => {}
+            }
+        }
+        if moved.is_empty() {
+            return Vec::new();
+        }
+        let affected: Vec<_> =
+            self.apps().filter(|app| app.depends_on(&moved)).map(|app| Kind::App(app.spec.clone())).collect();
+        let rebuild = |app: Kind| Some(Refused { reason: self.put(&app, upkeep).err()?.to_string(), key: app.key() });
+        affected.into_iter().filter_map(rebuild).collect()
     }
 
     fn put(&mut self, object: &Kind, upkeep: &Upkeep) -> Result<(), Box<dyn std::error::Error>> {
         match object {
             Kind::App(spec) => {
                 let key = spec.key();
-                let app = upkeep.build(spec, self.apps.get(&key).map(Arc::as_ref))?;
+                let app = upkeep.build(spec, self.apps.get(&key).map(Arc::as_ref), &self.nodes)?;
                 self.apps.insert(key, app);
             }
             Kind::Route(spec) => {
@@ -156,7 +199,7 @@ impl Snapshot {
             }
             Kind::Certificate(certificate) => drop(self.certificates.insert(object.key(), certificate.load()?)),
             Kind::Issuer(issuer) if issuer.name == Issuer::ROUTES => self.mint = Some(Arc::new(Mint::new(issuer)?)),
-            Kind::Issuer(_) | Kind::Cluster(_) => {}
+            _ => {}
         }
         Ok(())
     }

@@ -7,16 +7,18 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use rustls::ServerConfig;
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::crypto::aws_lc_rs;
 use rustls::server::{ResolvesServerCertUsingSni, ServerSessionMemoryCache};
 use rustls::sign::SingleCertAndKey;
 use tokio::net::TcpStream;
-use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
+use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor};
 use zarpa_proto::host;
+use zarpa_proto::trust::{GATEWAY_PROTOCOLS, provider};
 
 pub(crate) use self::mint::Mint;
 use crate::route::Snapshot;
+use crate::settings::Member;
 
 /// For TLS 1.2 clients that resume by session id rather than by ticket.
 const MAX_SESSIONS: usize = 4096;
@@ -25,14 +27,11 @@ const MAX_SESSIONS: usize = 4096;
 pub(crate) struct Acceptor {
     /// Complete but for the certificate.
     template: ServerConfig,
-}
-
-pub(crate) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(aws_lc_rs::default_provider())
+    gateway: Option<TlsAcceptor>,
 }
 
 impl Acceptor {
-    pub(crate) fn new() -> Result<Self, rustls::Error> {
+    pub(crate) fn new(member: Option<&Member>) -> Result<Self, rustls::Error> {
         let mut template = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -40,7 +39,17 @@ impl Acceptor {
         template.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
         template.ticketer = aws_lc_rs::Ticketer::new()?;
         template.session_storage = ServerSessionMemoryCache::new(MAX_SESSIONS);
-        Ok(Self { template })
+        let gateway = member.map(|member| {
+            let mut config = ServerConfig::clone(&member.for_nodes);
+            config.alpn_protocols = GATEWAY_PROTOCOLS.map(Vec::from).into();
+            TlsAcceptor::from(Arc::new(config))
+        });
+        Ok(Self { template, gateway })
+    }
+
+    /// Succeeds only for a client with a node's certificate.
+    pub(crate) async fn accept_node(&self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        self.gateway.as_ref().ok_or(io::ErrorKind::Unsupported)?.accept(stream).await
     }
 
     /// Also returns the host that the client named.

@@ -40,17 +40,17 @@ pub(crate) async fn dial(peer: &Peer, for_upgrade: bool) -> Result<Connected, Di
         }
     };
     let mut http2 = (matches!(peer.transport, Transport::H2c) && !for_upgrade).then_some(Scheme::HTTP);
-    if let Transport::Tls { config, server_name } = &peer.transport
+    if let Transport::Tls { config, server_name, protocols } = &peer.transport
         && let Socket::Tcp(stream) = socket
     {
-        let offered = ["h2", "http/1.1"].into_iter().skip(for_upgrade.into()).map(Vec::from).collect();
+        let offered = protocols.iter().copied().skip(for_upgrade.into()).map(Vec::from).collect();
         let connector = TlsConnector::from(config.clone());
         let tls = connector
             .with_alpn(offered)
             .connect(server_name.clone(), stream)
             .await
             .map_err(|error| DialError::of_tls(&error))?;
-        http2 = (tls.get_ref().1.alpn_protocol() == Some(b"h2")).then_some(Scheme::HTTPS);
+        http2 = (tls.get_ref().1.alpn_protocol() == Some(protocols[0].as_bytes())).then_some(Scheme::HTTPS);
         socket = Socket::Tls(Box::new(tls.into()));
     }
     let wire = Wire::new(socket);

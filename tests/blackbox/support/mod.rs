@@ -1,7 +1,9 @@
 //! What the tests are written with: a node, and both ends of the requests that pass through it.
 
 mod client;
+mod cluster;
 mod message;
+mod network;
 mod node;
 mod origin;
 mod pki;
@@ -11,6 +13,7 @@ use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::client::{Client, Reply, raw};
+pub(crate) use self::cluster::Cluster;
 pub(crate) use self::message::{Head, Protocol, Side, get, post};
 pub(crate) use self::node::{Node, run, zctl};
 pub(crate) use self::origin::{Origin, Unreachable};

@@ -29,7 +29,9 @@ const DEFAULTS: [(&str, &str); 8] = [
 /// Killed when dropped, and then its log must hold no panic.
 pub(crate) struct Node {
     process: Option<Child>,
-    flags: Vec<String>,
+    pub(crate) flags: Vec<String>,
+    /// The network namespace that it serves in.
+    pub(super) namespace: Option<String>,
     status: Value,
     /// The working directory of the node and of its commands.
     directory: TempDir,
@@ -83,7 +85,7 @@ impl Node {
     /// One that has not been started.
     pub(crate) fn new(flags: &str) -> Self {
         let flags = flags.split_whitespace().map(str::to_owned).collect();
-        Self { process: None, flags, status: Value::Null, directory: tempfile::tempdir().unwrap() }
+        Self { process: None, flags, namespace: None, status: Value::Null, directory: tempfile::tempdir().unwrap() }
     }
 
     pub(crate) async fn start(flags: &str) -> Self {
@@ -102,6 +104,11 @@ impl Node {
     pub(crate) async fn launch(&mut self) {
         let log = File::options().create(true).append(true).open(self.path("node.log")).unwrap();
         let mut command = self.command("serve").into_std();
+        if let Some(namespace) = &self.namespace {
+            let plain = std::mem::replace(&mut command, std::process::Command::new("ip"));
+            command.args(["netns", "exec", namespace, BINARY, "serve"]).current_dir(self.directory.path());
+            command.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        }
         command.args(&self.flags).stdout(Stdio::piped()).stderr(log);
         self.process = Some(command.spawn().unwrap());
         let status = async || {
@@ -132,6 +139,7 @@ impl Node {
         command
             .current_dir(self.directory.path())
             .env("ZARPA_DATA_DIR", self.path("data"))
+            .env("HOME", self.path("home"))
             .args(arguments.split_whitespace());
         command
     }

@@ -8,7 +8,6 @@ use clap::{ArgGroup, Args};
 use zarpa_proto::v1::route::Action;
 use zarpa_proto::v1::{AddRouteRequest, App, Certificate, Health, Protocol, RemoveRouteRequest, Route, TlsMode};
 
-use crate::client::Replied;
 use crate::commands::Global;
 use crate::commands::change::ChangeFlags;
 
@@ -100,8 +99,8 @@ impl Add {
             ..App::default()
         });
         let request = AddRouteRequest { route: Some(route), app, options: self.change.options() };
-        let outcome = global.connect().await?.add_route(request).await.outcome()?;
-        self.change.report(global, &place, &outcome, None)
+        let outcome = self.change.send(global, async |api| api.add_route(request.clone()).await).await?;
+        self.change.report(global, Some(&place), &outcome, None)
     }
 }
 
@@ -110,7 +109,7 @@ impl Remove {
         let (place, Place { host, path }) = (global.place(), self.place);
         let (project, environment) = place.clone();
         let request = RemoveRouteRequest { project, environment, host, path, options: self.change.options() };
-        let outcome = global.connect().await?.remove_route(request).await.outcome()?;
-        self.change.report(global, &place, &outcome, None)
+        let outcome = self.change.send(global, async |api| api.remove_route(request.clone()).await).await?;
+        self.change.report(global, Some(&place), &outcome, None)
     }
 }

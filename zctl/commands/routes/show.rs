@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use zarpa_proto::v1::route::Action;
 use zarpa_proto::v1::{ExplainRouteRequest, ListRoutesRequest, Route, RouteStatus, UpstreamStatus};
 
-use crate::client::{Client, Replied};
+use crate::client::{Api, Client};
 use crate::commands::Global;
 use crate::output;
 
@@ -16,7 +16,7 @@ const WATCH_EVERY: Duration = Duration::from_millis(500);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub(super) async fn list(global: &Global, watch: bool) -> Result<()> {
-    let mut client = global.connect().await?;
+    let mut client = global.client()?;
     let mut shown = None;
     loop {
         let routes = fetch(&mut client, global).await?;
@@ -41,20 +41,14 @@ pub(super) async fn list(global: &Global, watch: bool) -> Result<()> {
 }
 
 async fn fetch(client: &mut Client, global: &Global) -> Result<Vec<RouteStatus>> {
-    let mut request = ListRoutesRequest {
-        project: global.project.clone().unwrap_or_default(),
-        environment: global.environment.clone().unwrap_or_default(),
-        ..ListRoutesRequest::default()
+    let (project, environment) =
+        (global.project.clone().unwrap_or_default(), global.environment.clone().unwrap_or_default());
+    let page = async |api: &mut Api, page_token| {
+        let request =
+            ListRoutesRequest { project: project.clone(), environment: environment.clone(), page_size: 0, page_token };
+        Ok(api.list_routes(request).await?.map(|page| (page.routes, page.next_page_token)))
     };
-    let mut routes = Vec::new();
-    loop {
-        let page = client.list_routes(request.clone()).await.reply()?;
-        routes.extend(page.routes);
-        if page.next_page_token.is_empty() {
-            return Ok(routes);
-        }
-        request.page_token = page.next_page_token;
-    }
+    client.list(page).await
 }
 
 fn table(routes: &[RouteStatus]) {
@@ -63,8 +57,14 @@ fn table(routes: &[RouteStatus]) {
     }
     let rows = routes.iter().filter_map(|status| {
         let route = status.route.as_ref()?;
-        let upstreams =
-            status.upstreams.iter().map(|it| format!("{}{}", it.address, if it.healthy { "" } else { " (down)" }));
+        let upstreams = status.upstreams.iter().map(|it| {
+            format!(
+                "{}{}{}",
+                it.address,
+                some(&it.node).map(|node| format!(" on {node}")).unwrap_or_default(),
+                if it.healthy { "" } else { " (down)" }
+            )
+        });
         Some([
             format!("{}/{}", route.project, route.environment),
             route.host.clone(),
@@ -91,8 +91,8 @@ fn action(route: &Route) -> String {
 
 fn to_json(status: &RouteStatus) -> Value {
     let Some(route) = &status.route else { return Value::Null };
-    let upstreams = status.upstreams.iter().map(|UpstreamStatus { app, address, healthy, reason, resolved }| {
-        json!({ "address": address, "healthy": healthy, "app": app, "reason": some(reason), "resolved": resolved })
+    let upstreams = status.upstreams.iter().map(|UpstreamStatus { app, address, healthy, reason, resolved, node }| {
+        json!({ "address": address, "healthy": healthy, "app": app, "reason": some(reason), "resolved": resolved, "node": some(node) })
     });
     let mut document = json!({
         "project": route.project,
@@ -125,7 +125,8 @@ fn some(text: &str) -> Option<&str> {
 
 /// Fails where no route matches, so that a script can ask whether one does.
 pub(super) async fn explain(global: &Global, url: String) -> Result<()> {
-    let explanation = global.connect().await?.explain_route(ExplainRouteRequest { url }).await.reply()?;
+    let explanation =
+        global.client()?.read(async |api| api.explain_route(ExplainRouteRequest { url: url.clone() }).await).await?;
     let request = format!("{}{}", explanation.host, explanation.path);
     if global.json {
         output::json(&json!({

@@ -1,0 +1,128 @@
+//! REST and JSON. Each request becomes the gRPC call of the same method, and passes the same gate.
+
+use std::sync::LazyLock;
+
+use bytes::{Buf, Bytes};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, TE};
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use prost::Message;
+use prost_reflect::{DescriptorPool, DynamicMessage, Kind, MessageDescriptor, MethodDescriptor, SerializeOptions};
+use serde_json::{Value, json};
+use tonic::body::Body;
+use tonic::{Code, Status};
+use zarpa_proto::trust::STALE_HEADER;
+
+use super::gate::{Gate, Origin};
+use super::openapi;
+use super::policy::{METHODS, Method};
+
+/// What one gRPC message can hold.
+const MAX_BODY: usize = 4 << 20;
+
+pub(super) static DESCRIPTORS: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(zarpa_proto::v1::DESCRIPTORS).expect("our own descriptors are valid"));
+
+pub(super) fn descriptor(method: &Method) -> Option<MethodDescriptor> {
+    let (service, name) = method.name.split_once('/')?;
+    DESCRIPTORS.get_service_by_name(service)?.methods().find(|method| method.name() == name)
+}
+
+pub(super) async fn call(gate: &Gate, origin: &Origin, request: Request<Body>) -> Response<Body> {
+    translate(gate, origin, request).await.unwrap_or_else(|status| {
+        let code = match status.code() {
+            Code::InvalidArgument => StatusCode::BAD_REQUEST,
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
+            Code::NotFound | Code::Unimplemented => StatusCode::NOT_FOUND,
+            Code::AlreadyExists | Code::FailedPrecondition => StatusCode::CONFLICT,
+            Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
+            Code::ResourceExhausted => StatusCode::INSUFFICIENT_STORAGE,
+            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        respond(code, &json!({ "code": status.code() as i32, "message": status.message() }))
+    })
+}
+
+async fn translate(gate: &Gate, origin: &Origin, request: Request<Body>) -> Result<Response<Body>, Status> {
+    let (head, body) = request.into_parts();
+    let asked = format!("{} {}", head.method, head.uri.path());
+    if ["GET /openapi.json", "GET /v1/openapi.json"].contains(&asked.as_str()) {
+        return Ok(respond(StatusCode::OK, &openapi::document()));
+    }
+    let method =
+        METHODS.iter().find(|method| method.rest == asked).and_then(|method| Some((method.name, descriptor(method)?)));
+    let (name, method) =
+        method.ok_or_else(|| Status::not_found("there is no such method: /openapi.json lists them"))?;
+    if matches!(origin, Origin::User) && !head.headers.contains_key(AUTHORIZATION) {
+        return Err(Status::unauthenticated("this needs an Authorization header with a bearer token"));
+    }
+    let body = Limited::new(body, MAX_BODY)
+        .collect()
+        .await
+        .map_err(|_| Status::out_of_range("the body is over 4 MiB, or was cut short"))?;
+    let message = parse(method.input(), &body.to_bytes(), head.uri.query().unwrap_or_default())?.encode_to_vec();
+
+    let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+    let mut call = Request::post(format!("/{name}"))
+        .version(http::Version::HTTP_2)
+        .header(CONTENT_TYPE, "application/grpc")
+        .header(TE, "trailers");
+    for name in [AUTHORIZATION.as_str(), "idempotency-key"] {
+        call = head.headers.get(name).into_iter().fold(call, |call, value| call.header(name, value));
+    }
+    let call =
+        call.body(Body::new(Full::new(Bytes::from(framed)))).map_err(|error| Status::internal(error.to_string()))?;
+    let (head, body) = gate.call(origin, call).await.into_parts();
+    let body = body.collect().await?;
+    let status = Status::from_header_map(body.trailers().unwrap_or(&head.headers));
+    status.filter(|status| status.code() != Code::Ok).map_or(Ok(()), Err)?;
+
+    let document = render(method.output(), body.to_bytes()).map_err(|error| Status::internal(error.to_string()))?;
+    let code = match document["verdict"].as_str() {
+        Some("VERDICT_INVALID") => StatusCode::UNPROCESSABLE_ENTITY,
+        Some("VERDICT_INCONCLUSIVE") => StatusCode::SERVICE_UNAVAILABLE,
+        _ => StatusCode::OK,
+    };
+    let mut response = respond(code, &document);
+    response.headers_mut().extend(
+        head.headers.get(STALE_HEADER).map(|value| (http::HeaderName::from_static(STALE_HEADER), value.clone())),
+    );
+    Ok(response)
+}
+
+/// The message in `body`, with the query's parameters as further fields.
+fn parse(input: MessageDescriptor, body: &[u8], query: &str) -> Result<DynamicMessage, Status> {
+    let invalid = |error| Status::invalid_argument(format!("the request is not valid: {error}"));
+    let mut fields: serde_json::Map<_, _> =
+        if body.is_empty() { Default::default() } else { serde_json::from_slice(body).map_err(invalid)? };
+    for (name, value) in form_urlencoded::parse(query.as_bytes()) {
+        let flag =
+            input.get_field_by_name(&name).filter(|field| field.kind() == Kind::Bool).and_then(|_| value.parse().ok());
+        fields.insert(name.into(), flag.map_or_else(|| value.into(), Value::Bool));
+    }
+    DynamicMessage::deserialize(input, Value::Object(fields)).map_err(invalid)
+}
+
+/// The messages of a stream are merged into one.
+fn render(output: MessageDescriptor, mut frames: Bytes) -> Result<Value, Box<dyn std::error::Error>> {
+    let mut message = DynamicMessage::new(output);
+    while frames.try_get_u8().is_ok() {
+        let length = frames.try_get_u32()? as usize;
+        message.merge(frames.split_to(length.min(frames.len())))?;
+    }
+    let options =
+        SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false).stringify_64_bit_integers(false);
+    Ok(message.serialize_with_options(serde_json::value::Serializer, &options)?)
+}
+
+fn respond(code: StatusCode, document: &Value) -> Response<Body> {
+    let mut response = Response::new(Body::new(Full::new(Bytes::from(format!("{document}\n")))));
+    *response.status_mut() = code;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    if code == StatusCode::SERVICE_UNAVAILABLE {
+        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    response
+}
