@@ -72,7 +72,10 @@ pub(crate) async fn run(control: Arc<Control>, mut replica: Replica) {
             Err(status) => status,
         };
         if let Some(leader) = control.leader() {
-            tracing::warn!("lost the leader {}: {}", leader.name, ended.message());
+            // The stream from this node itself also ends when the process does.
+            if leader.id != control.node().id {
+                tracing::warn!("lost the leader {}: {}", leader.name, ended.message());
+            }
             link.send_modify(|link| {
                 (link.leader, link.controllers, link.lost_at) = (None, BTreeMap::new(), Instant::now());
             });

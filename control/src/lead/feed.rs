@@ -83,6 +83,15 @@ impl Leader {
         self.sessions.lock().get(&node).is_some_and(Session::is_live)
     }
 
+    /// Gives the voters time to find a new leader, before anything is concluded from their absence.
+    pub(super) async fn await_voters(&self) {
+        while self.since.elapsed() < LIVE_FOR
+            && !self.core().raft.voter_ids().all(|id| id == self.control.node().id || self.is_live(id))
+        {
+            let _ = timeout(ATTACH_GRACE / 4, self.heard.notified()).await;
+        }
+    }
+
     /// Waits until every live node serves `revision`, and says where each node stands.
     pub(super) async fn await_nodes(&self, revision: u64, patience: Duration) -> Result<Vec<NodeRevision>, Status> {
         let (started, state) = (Instant::now(), self.core().applied.state());

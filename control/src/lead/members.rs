@@ -191,6 +191,7 @@ impl Leader {
         order: &Order,
         request: &RemoveNodeRequest,
     ) -> Result<Outcome, Status> {
+        self.await_voters().await;
         let name = &request.name;
         let judge = |state: &State| {
             let node = state.node(name).ok_or_else(|| no_such_node(name))?;

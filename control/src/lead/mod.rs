@@ -124,6 +124,7 @@ impl Leader {
     /// Passes leadership to the live voter that has most of the log.
     pub(crate) async fn hand_over(&self) {
         let (core, own) = (self.core(), self.control.node().id);
+        self.await_voters().await;
         let metrics = core.metrics();
         let matched = metrics.replication.unwrap_or_default();
         let others = metrics.membership_config.voter_ids().filter(|id| *id != own && self.is_live(*id));
