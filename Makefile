@@ -1,15 +1,17 @@
-.PHONY: demo test lint bench bench-proxies bench-cluster bench-routing
+.PHONY: demo test lint optimised bench bench-proxies bench-optimised bench-baseline bench-cluster bench-fleet bench-certificates bench-waking bench-mesh bench-routing
 
 # Nothing may be built while something else is measured.
 .NOTPARALLEL:
 
 # Servers live in sbin, which is not on every user's path.
-export PATH := $(PATH):/usr/sbin:/sbin
+export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/target/conda/seaweedfs/bin:$(CURDIR)/target/conda/biome/bin
 
 demo:
 	@scripts/provide build
 	cargo run --locked -- demo
 
+# Most tests wait for something, so more of them run at once than there are cores.
+test: export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
 test:
 	@scripts/provide build test
 	cargo test --locked --workspace
@@ -20,18 +22,51 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	target/venv/bin/ruff check tests
 	target/venv/bin/ruff format --check tests
+	biome ci --error-on-warnings
 	shellcheck .ci/run scripts/*
 
-bench: bench-proxies bench-cluster
+optimised:
+	@scripts/provide build bench
+	scripts/optimise
+
+bench: bench-optimised bench-baseline bench-cluster bench-fleet bench-certificates bench-waking bench-mesh
 
 # For example: make bench-proxies ARGS="--work http1 --proxies zarpa,nginx --rounds 9"
 bench-proxies:
 	@scripts/provide build bench
 	cargo bench --locked --bench proxies -- $(ARGS)
 
+bench-optimised: optimised
+	ZARPA_PROGRAM=$(CURDIR)/target/optimised/zctl cargo bench --locked --bench proxies -- $(ARGS)
+
+# This tree beside the commit BASE, which by default is the last that had no policies.
+BASE ?= $(shell git log --format=%H --diff-filter=A -1 -- edge/src/policy/mod.rs)~
+bench-baseline:
+	@scripts/provide build bench
+	rm -rf target/baseline && mkdir -p target/baseline && git archive $(BASE) | tar -x -m -C target/baseline
+	cargo build --locked --release --manifest-path target/baseline/Cargo.toml --target-dir target/baseline-build
+	ZARPA_BASELINE=$(CURDIR)/target/baseline-build/release/zctl cargo bench --locked --bench proxies -- \
+		--proxies zarpa,baseline --work http1,http2 --rounds 61 --seconds 1
+
 bench-cluster:
 	@scripts/provide build bench
 	cargo bench --locked --bench cluster
+
+bench-fleet:
+	@scripts/provide build
+	cargo bench --locked --bench fleet
+
+bench-certificates:
+	@scripts/provide build bench
+	cargo bench --locked --bench certificates
+
+bench-waking:
+	@scripts/provide build bench
+	cargo bench --locked --bench waking
+
+bench-mesh:
+	@scripts/provide build bench-mesh
+	PATH="$$PATH:$(CURDIR)/target/peers/bin" cargo bench --locked --bench mesh -- $(ARGS)
 
 bench-routing:
 	@scripts/provide build

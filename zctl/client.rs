@@ -1,18 +1,29 @@
 //! A command's calls to a cluster: through a node's socket or its API port, and again if need be.
 
 use std::io;
+use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::metadata::{Ascii, MetadataValue};
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 use tonic::{Code, Request, Response, Status};
+use zarpa_proto::v1::apps_client::AppsClient;
 use zarpa_proto::v1::control_client::ControlClient;
-use zarpa_proto::v1::{ApplyRequest, ChangeOptions, Manifest, Outcome};
+use zarpa_proto::v1::domains_client::DomainsClient;
+use zarpa_proto::v1::inside_client::InsideClient;
+use zarpa_proto::v1::mesh_client::MeshClient;
+use zarpa_proto::v1::operations_client::OperationsClient;
+use zarpa_proto::v1::people_client::PeopleClient;
+use zarpa_proto::v1::secrets_client::SecretsClient;
+use zarpa_proto::v1::{ApplyRequest, ChangeOptions, Manifest, Opening, Outcome, frame, visit};
+use zarpa_proto::visit::{End, pair};
 use zarpa_proto::{parts, trust};
 
 use crate::context::Context;
@@ -26,8 +37,35 @@ const RETRY_AFTER: Duration = Duration::from_millis(50);
 const MAX_REPLY: usize = 1 << 30;
 const UNKNOWN: &str = "the outcome is unknown";
 
-pub(crate) type Api = ControlClient<InterceptedService<Channel, Bearer>>;
+type Connection = InterceptedService<Channel, Bearer>;
 
+/// The API's services on one connection. It derefs to the one that most commands call.
+pub(crate) struct Api {
+    control: ControlClient<Connection>,
+    pub(crate) apps: AppsClient<Connection>,
+    pub(crate) domains: DomainsClient<Connection>,
+    pub(crate) mesh: MeshClient<Connection>,
+    pub(crate) people: PeopleClient<Connection>,
+    pub(crate) secrets: SecretsClient<Connection>,
+    pub(crate) inside: InsideClient<Connection>,
+    pub(crate) operations: OperationsClient<Connection>,
+}
+
+impl Deref for Api {
+    type Target = ControlClient<Connection>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.control
+    }
+}
+
+impl DerefMut for Api {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.control
+    }
+}
+
+#[derive(Clone)]
 pub(crate) struct Bearer(Option<MetadataValue<Ascii>>);
 
 impl Interceptor for Bearer {
@@ -110,6 +148,39 @@ impl Client {
             .await
     }
 
+    /// It is not tried again: a command may have begun.
+    pub(crate) async fn visit(&mut self, opening: Opening) -> Result<End> {
+        let open = async |api: &mut Api| {
+            let (near, far) = pair();
+            let frames =
+                tokio_stream::once(frame::Kind::Open(opening.clone()).into()).chain(ReceiverStream::new(far.inbox.0));
+            let response = match opening.visit.as_ref().and_then(|visit| visit.kind.as_ref()) {
+                Some(visit::Kind::Port(_)) => api.inside.forward(frames).await,
+                Some(visit::Kind::Install(_)) => api.inside.install(frames).await,
+                _ => api.inside.exec(frames).await,
+            };
+            Ok(response?.map(|frames| (near, frames, far.outbox)))
+        };
+        let (near, mut frames, outbox) = self.call(Duration::ZERO, false, open).await?;
+        tokio::spawn(async move {
+            while let Ok(Some(frame)) = frames.message().await
+                && outbox.0.send(frame).await.is_ok()
+            {}
+        });
+        Ok(near)
+    }
+
+    /// The data directory, if it is meant for a node there and none runs.
+    pub(crate) async fn vacant(&self) -> Option<&DataDir> {
+        let Destination::Socket(directory) = &self.destination else { return None };
+        let connected = async { UnixStream::connect(&directory.socket()?.path).await }.await;
+        connected.is_err_and(|error| error.kind() != io::ErrorKind::PermissionDenied).then_some(directory)
+    }
+
+    pub(crate) fn context(&self) -> Option<&Context> {
+        if let Destination::Cluster(context) = &self.destination { Some(context) } else { None }
+    }
+
     async fn call<T>(
         &mut self,
         patience: Duration,
@@ -170,7 +241,17 @@ impl Client {
                 (connect_any(context).await?, Some(bearer))
             }
         };
-        Ok(ControlClient::with_interceptor(channel, Bearer(bearer)).max_decoding_message_size(MAX_REPLY))
+        let connection = InterceptedService::new(channel, Bearer(bearer));
+        Ok(Api {
+            control: ControlClient::new(connection.clone()).max_decoding_message_size(MAX_REPLY),
+            apps: AppsClient::new(connection.clone()).max_decoding_message_size(MAX_REPLY),
+            mesh: MeshClient::new(connection.clone()),
+            people: PeopleClient::new(connection.clone()).max_decoding_message_size(MAX_REPLY),
+            secrets: SecretsClient::new(connection.clone()),
+            inside: InsideClient::new(connection.clone()),
+            operations: OperationsClient::new(connection.clone()).max_decoding_message_size(MAX_REPLY),
+            domains: DomainsClient::new(connection).max_decoding_message_size(MAX_REPLY),
+        })
     }
 }
 

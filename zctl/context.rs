@@ -75,12 +75,25 @@ impl Context {
     }
 
     pub(crate) fn save(self, name: &str) -> Result<()> {
-        let file = file()?;
-        let mut saved = Saved { current: name.to_owned(), ..read(&file)? };
+        let mut saved = Saved { current: name.to_owned(), ..read(&file()?)? };
         saved.contexts.insert(name.to_owned(), self);
+        saved.write()
+    }
+
+    /// In every saved context that has this one's. The addresses and the CA stay, for the next login.
+    pub(crate) fn replace_token(&self, token: &str) -> Result<()> {
+        let mut saved = read(&file()?)?;
+        saved.contexts.values_mut().filter(|it| it.token == self.token).for_each(|it| token.clone_into(&mut it.token));
+        saved.write()
+    }
+}
+
+impl Saved {
+    fn write(&self) -> Result<()> {
+        let file = file()?;
         let write = || {
             DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(&file))?;
-            zarpa_control::files::write_whole(&file, &serde_json::to_vec_pretty(&saved)?)
+            zarpa_kernel::files::write_whole(&file, &serde_json::to_vec_pretty(self)?)
         };
         write().with_context(|| format!("can't write {}", file.display()))
     }

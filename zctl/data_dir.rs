@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
 use anyhow::{Context, Result, bail};
-use zarpa_control::files::write_whole;
+use zarpa_kernel::files::write_whole;
 
 const FORMAT: u64 = 1;
 const FORMAT_FILE: &str = "format";
@@ -21,7 +21,9 @@ pub(crate) struct DataDir(PathBuf);
 /// Proof that this process is the directory's one node. It tidies up when dropped.
 pub(crate) struct Claim {
     directory: DataDir,
-    _lock: File,
+    pub(crate) lock: File,
+    /// Not while it is shared with the process before this one, nor once it has passed to the next.
+    pub(crate) is_owner: bool,
 }
 
 /// A path that the socket can be reached by for as long as this lives.
@@ -46,6 +48,15 @@ impl DataDir {
 
     pub(crate) fn path(&self) -> &Path {
         &self.0
+    }
+
+    /// A node that has failed to start may have left its lock.
+    pub(crate) fn is_empty(&self) -> bool {
+        fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .all(|entry| ["lock", "lost+found"].map(Some).contains(&entry.file_name().to_str()))
     }
 
     pub(crate) fn has_socket(&self) -> bool {
@@ -92,18 +103,21 @@ impl DataDir {
                 );
             }
         }
-        // A full disk must not keep a node from serving what it has.
-        let _ = fs::write(self.pid_file(), format!("{}\n", std::process::id()));
         // Left by a node that was killed.
         let _ = fs::remove_file(self.0.join(SOCKET));
-        Ok(Claim { directory: self.clone(), _lock: lock })
+        let mut claim = self.share(lock);
+        claim.own();
+        Ok(claim)
     }
-}
 
-impl Claim {
+    /// With the `lock` of the process that has it now.
+    pub(crate) fn share(&self, lock: File) -> Claim {
+        Claim { directory: self.clone(), lock, is_owner: false }
+    }
+
     /// Refuses a directory that a newer version has written.
     pub(crate) fn check_format(&self) -> Result<()> {
-        let directory = &self.directory;
+        let directory = self;
         match fs::read_to_string(directory.0.join(FORMAT_FILE)) {
             Ok(format) if format.trim().parse::<u64>().is_ok_and(|format| format <= FORMAT) => Ok(()),
             Ok(_) => {
@@ -112,6 +126,15 @@ impl Claim {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Err(error) => Err(error).with_context(|| format!("can't read the format of {directory}")),
         }
+    }
+}
+
+impl Claim {
+    pub(crate) fn own(&mut self) {
+        self.is_owner = true;
+        // A full disk must not keep a node from serving what it has.
+        let (file, draft) = (self.directory.pid_file(), self.directory.pid_file().with_added_extension("new"));
+        let _ = fs::write(&draft, format!("{}\n", std::process::id())).and_then(|()| fs::rename(draft, file));
     }
 
     pub(crate) fn mark_format(&self) -> Result<()> {
@@ -126,8 +149,10 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let _ = fs::remove_file(self.directory.0.join(SOCKET));
-        let _ = fs::remove_file(self.directory.pid_file());
+        if self.is_owner {
+            let _ = fs::remove_file(self.directory.0.join(SOCKET));
+            let _ = fs::remove_file(self.directory.pid_file());
+        }
     }
 }
 

@@ -4,6 +4,7 @@ mod client;
 mod commands;
 mod context;
 mod data_dir;
+mod input;
 mod node;
 mod output;
 

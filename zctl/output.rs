@@ -4,7 +4,7 @@
 //! process with an error, so that a script never takes half a document for the whole.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
 
@@ -82,7 +82,35 @@ pub(crate) fn time(ms: u64) -> Option<String> {
     (ms != 0).then(|| humantime::format_rfc3339_millis(time).to_string())
 }
 
+/// The same items for either kind of reader.
+pub(crate) fn listing<T, const N: usize>(
+    as_json: bool,
+    items: &[T],
+    document: impl Fn(&T) -> serde_json::Value,
+    heading: [&str; N],
+    row: impl Fn(&T) -> [String; N],
+) {
+    if as_json { json(&items.iter().map(document).collect()) } else { table(heading, items.iter().map(row)) }
+}
+
+/// Before a table is shown again.
+pub(crate) fn clear() {
+    if io::stdout().is_terminal() {
+        raw("\x1b[H\x1b[2J");
+    }
+}
+
 /// A secret alone on stdout, so that a shell can capture it.
 pub(crate) fn secret(token: &str, as_json: bool) {
     if as_json { json(&serde_json::json!({ "token": token })) } else { raw(format!("{token}\n")) }
+}
+
+/// A user's text alone on stdout: exactly for a program, and so that it can't steer a terminal.
+pub(crate) fn value(text: &str) {
+    if io::stdout().is_terminal() { text.split('\n').map(plain).for_each(line) } else { raw(format!("{text}\n")) }
+}
+
+/// For JSON, where an empty text stands for none.
+pub(crate) fn some(text: &str) -> Option<&str> {
+    (!text.is_empty()).then_some(text)
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// The proxy has one core to itself. The load generator and the origin share another.
 pub(crate) const PROXY_CORE: u32 = 0;
@@ -19,6 +20,16 @@ pub(crate) fn pinned(core: u32, program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("taskset");
     command.args(["--cpu-list", &core.to_string()]).arg(program);
     command
+}
+
+pub(crate) fn on_load_core<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let pinned = || {
+        let mut core = CpuSet::new();
+        core.set(LOAD_CORE as usize);
+        sched_setaffinity(None, &core)?;
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(pinned).join()).ok().context("the load generator has panicked")?
 }
 
 impl Process {

@@ -3,30 +3,49 @@
 //! Control nodes run `raft`. The one that leads runs `lead`, which plans changes and feeds them
 //! to every node. Every node, the leader too, runs `follow` to get them, and `api` to take calls.
 
+mod access;
+mod acme;
 mod api;
-pub mod files;
+pub mod backup;
 mod follow;
 mod lead;
+mod outbound;
 mod peers;
 mod pki;
 mod plan;
 mod raft;
 mod state;
+mod stats;
+mod visits;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
+use ipnet::Ipv4Net;
+use rustls::sign::CertifiedKey;
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::watch;
+use tokio::sync::{Notify, OwnedMutexGuard, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use tonic::Status;
+use tonic::transport::Channel;
+use zarpa_proto::fence::Grounds;
 use zarpa_proto::key::Key;
-use zarpa_proto::v1::{Delta, Explanation, Issuer, Node, Role, UpstreamStatus};
+use zarpa_proto::units::now_ms;
+use zarpa_proto::v1::members_client::MembersClient;
+use zarpa_proto::v1::{
+    AgentReport, Answer, Delta, DemandRequest, Errand, ExplainRouteRequest, Explanation, Hidden, Issuer, MeshCall,
+    MeshOffer, MeshPeer, MeshStatus, Node, PullLoginRequest, Registry, Role, Spending, Tick, UpstreamStatus, Visit,
+    errand,
+};
+use zarpa_proto::visit::End;
 
 use self::follow::Following;
+pub use self::follow::read_served;
 use self::lead::Leader;
 use self::peers::Peers;
 pub use self::pki::{Credentials, Enrolment, enrol};
@@ -37,14 +56,41 @@ use self::state::State;
 const STORE_FILE: &str = "control.redb";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// The edge of this node, as far as the control plane needs it.
-pub trait LocalEdge: Send + Sync + 'static {
+/// The edge, the agent and the mesh of this node, as far as the control plane needs them.
+pub trait LocalNode: Send + Sync + 'static {
     /// Returns once the change is being served, with the reason for each object that was refused.
     fn apply(&self, delta: &Delta) -> Vec<(Key, String)>;
     fn upstreams(&self, app: &Key) -> Vec<UpstreamStatus>;
-    fn explain(&self, url: &str) -> Result<(Explanation, Option<Key>), String>;
+    /// Told when a request has counted against a shared rate limit. `spending` then takes all that have.
+    fn has_spent(&self) -> &Notify;
+    fn spending(&self) -> Spending;
+    /// Counts what other nodes have let through.
+    fn debit(&self, spending: &Spending);
+    fn explain(&self, request: &ExplainRouteRequest) -> Result<(Explanation, Option<Key>), String>;
+    /// The certificate from ACME, or the imported one, for `host`.
+    fn held(&self, host: &str) -> Option<Arc<CertifiedKey>>;
+    /// Asks the app behind `host` whether that may have a certificate. `None` if no route says to ask.
+    fn ask(&self, host: &str) -> Option<oneshot::Receiver<Result<bool, String>>>;
+    fn reports(&self) -> watch::Receiver<AgentReport>;
+    fn run(&self, errand: Errand) -> oneshot::Receiver<Answer>;
+    fn admit(&self, visit: Visit, end: End);
+    /// The requests so far, by app.
+    fn traffic(&self) -> Tick;
     /// Takes over a connection to the API port that is meant for the gateway. Nothing of it has been read.
     fn adopt(&self, stream: std::net::TcpStream);
+    /// `None` with `--mesh off`.
+    fn mesh(&self) -> Option<&dyn LocalMesh>;
+}
+
+#[tonic::async_trait]
+pub trait LocalMesh: Send + Sync {
+    fn offers(&self) -> watch::Receiver<MeshOffer>;
+    fn take_call(&self, call: MeshCall);
+    /// Takes over a connection to the API port that is meant for the relay.
+    fn adopt(&self, stream: std::net::TcpStream);
+    fn status(&self) -> MeshStatus;
+    /// `None` while the mesh is down.
+    async fn ping(&self, node: u64) -> Option<MeshPeer>;
 }
 
 pub struct Config {
@@ -53,22 +99,37 @@ pub struct Config {
     pub address: String,
     /// Bound addresses by flag, for `status`.
     pub listeners: BTreeMap<String, String>,
+    /// Whether a control node may store the data key, and the keys of routes in the clear.
+    pub key_on_disk: bool,
     /// The rest count on the node that leads.
+    pub app_subnets: Option<Ipv4Net>,
+    pub max_audit_entries: u64,
     pub certificate_lifetime: Duration,
     pub max_events: u64,
     pub max_event_age: Duration,
+    pub ticket_key_rotation: Duration,
+    pub list_refresh: Duration,
+    /// Until a silent node's instances are replaced, and until the routes of a container that has gone are removed.
+    pub dead_after: Duration,
+    pub stale_for: Duration,
 }
 
 pub struct Control {
     config: Config,
     credentials: Credentials,
-    edge: Box<dyn LocalEdge>,
+    local: Box<dyn LocalNode>,
     peers: Arc<Peers>,
     core: Option<Core>,
+    /// Why a control node has no `core`.
+    store_fault: Option<String>,
     following: Following,
     /// Present while this node leads and has a quorum.
     leading: watch::Sender<Option<Arc<Leader>>>,
     ready: AtomicBool,
+    /// Cancelled once the API is to accept nothing more.
+    closing: CancellationToken,
+    handshakes: TaskTracker,
+    stats: stats::Recorder,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -81,9 +142,7 @@ pub enum StartError {
     Foreign,
     #[error("the data directory has a store but no identity file: restore it, or pass another --data-dir")]
     NoIdentity,
-    #[error(
-        "this control node has lost its control.redb: remove the node from the cluster, and join with an empty --data-dir"
-    )]
+    #[error("this control node has lost its control.redb")]
     NoStore,
     #[error("the data directory is not that of a control node with a copy of the state")]
     NotControl,
@@ -99,31 +158,62 @@ pub enum StartError {
     Pki(#[from] pki::PkiError),
 }
 
+/// Long work on the calling task. The task has lost its worker meanwhile, so the runtime may have been shut down: the
+/// yield then ends it, where its next timer would panic.
+fn blocking<T>(work: impl FnOnce() -> T) -> impl Future<Output = T> {
+    let done = tokio::task::block_in_place(work);
+    async move {
+        tokio::task::yield_now().await;
+        done
+    }
+}
+
 impl Control {
     /// Hands the edge what this node last served, before anything that needs another node.
     /// Needs a runtime with several threads.
     pub async fn start(
         config: Config,
         credentials: Credentials,
-        edge: impl LocalEdge,
+        local: impl LocalNode,
     ) -> Result<Arc<Self>, StartError> {
-        let (following, replica) = Following::load(&config.directory, &edge, credentials.node.ingress)?;
+        let (following, replica) = Following::load(&config, &credentials, &local)?;
         let peers = Arc::new(Peers::new(credentials.to_nodes.clone()));
-        let mut core = None;
+        let (mut core, mut store_fault) = (None, None);
         if credentials.node.role() == Role::Control {
-            let path = config.directory.join(STORE_FILE);
-            // A voter that forgot its votes could split the cluster, and the first node would found it again.
-            if following.served.borrow().revision() > 0 && !path.exists() {
-                return Err(StartError::NoStore);
+            let has_served = following.served.borrow().revision() > 0;
+            match Core::start(&config.directory, &credentials.identity(), has_served, peers.clone()).await {
+                Ok(started) => core = Some(started),
+                Err(StartError::Store(error)) if error.is_from_newer_version() => return Err(error.into()),
+                Err(error) if has_served => {
+                    let fault = format!(
+                        "{error}, so it serves without a vote: mend that and restart it, or else replace the node"
+                    );
+                    tracing::error!("{}", store_fault.insert(fault));
+                }
+                Err(error) => return Err(error),
             }
-            core = Some(Core::start(&path, &credentials.identity(), credentials.node.id, peers.clone()).await?);
         }
-        let (edge, leading) = (Box::new(edge), watch::Sender::default());
-        let control =
-            Arc::new(Self { config, credentials, edge, peers, core, following, leading, ready: false.into() });
+        let (local, leading) = (Box::new(local), watch::Sender::default());
+        let control = Arc::new(Self {
+            config,
+            credentials,
+            local,
+            peers,
+            core,
+            store_fault,
+            following,
+            leading,
+            ready: false.into(),
+            closing: CancellationToken::new(),
+            handshakes: TaskTracker::new(),
+            stats: stats::Recorder::default(),
+        });
         tokio::spawn(lead::when_elected(control.clone()));
         tokio::spawn(follow::run(control.clone(), replica));
+        tokio::spawn(follow::share_spending(control.clone()));
         tokio::spawn(pki::keep_renewed(control.clone()));
+        tokio::spawn(pki::vault::keep_key(control.clone()));
+        tokio::spawn(stats::keep_recording(control.clone()));
         Ok(control)
     }
 
@@ -146,12 +236,83 @@ impl Control {
         let _ = self.following.served.subscribe().wait_for(|state| state.revision() > 0).await;
     }
 
+    /// Ports count too.
     pub fn has_routes(&self) -> bool {
-        self.served().route_count() > 0
+        self.served().route_count() > 0 || self.served().ports("").next().is_some()
     }
 
     pub fn ca_pem(&self) -> String {
         self.served().issuer_pem(Issuer::ROOT)
+    }
+
+    /// Has the leader get a certificate for a name that its app has allowed.
+    pub async fn demand(&self, host: String) {
+        let sent = async {
+            if let Ok(leader) = self.leading() {
+                return leader.demand(&host).await;
+            }
+            self.to_leader()?.demand(DemandRequest { host: host.clone() }).await.map(drop)
+        };
+        if let Err(status) = sent.await {
+            tracing::warn!("can't get a certificate for {host} now: {}", status.message());
+        }
+    }
+
+    /// What to pull an instance's image with; empty if there is nothing, or no leader to ask.
+    pub async fn pull_login(&self, request: PullLoginRequest) -> Registry {
+        let asked = async {
+            match self.leading() {
+                Ok(leader) => leader.pull_login(&self.node().name, &request),
+                Err(_) => Ok(self.to_leader()?.pull_login(request).await?.into_inner()),
+            }
+        };
+        asked.await.unwrap_or_default()
+    }
+
+    /// The values of an instance's secrets, by variable. A control node needs no leader for that.
+    pub async fn pull_secrets(&self, request: PullLoginRequest) -> Result<BTreeMap<String, String>, String> {
+        let leader = if self.leading().is_ok() { None } else { self.following.await_leader().await };
+        let pulled = match (leader.filter(|leader| leader.id != self.node().id), self.credentials.seal()) {
+            (Some(leader), _) => MembersClient::new(self.peers.channel(&leader))
+                .pull_secrets(request)
+                .await
+                .map(tonic::Response::into_inner),
+            (None, Some(seal)) if self.has_store() => {
+                lead::variables(&self.state(), &seal, &self.node().name, &request)
+            }
+            (None, _) if self.is_sealed() => Err(Status::unavailable(pki::vault::SEALED)),
+            (None, _) => Err(Status::unavailable(raft::NO_QUORUM)),
+        };
+        let values = pulled.map_err(|status| status.message().to_owned())?.values;
+        Ok(values.into_iter().map(|(variable, Hidden { text, .. })| (variable, text)).collect())
+    }
+
+    /// For a successor; empty if there is none.
+    pub fn data_key(&self) -> Vec<u8> {
+        self.credentials.data_key()
+    }
+
+    async fn answer(&self, errand: Errand) -> Option<Answer> {
+        match errand.kind {
+            Some(errand::Kind::ReadStats(request)) => {
+                Some(Answer { id: errand.id, ticks: stats::read(self, request).await, ..Answer::default() })
+            }
+            _ => self.local.run(errand).await.ok(),
+        }
+    }
+
+    /// Has the leader pass a call on to another node's mesh. Nobody is told if that fails: the caller calls again.
+    pub async fn call(&self, call: MeshCall) {
+        if let Ok(leader) = self.leading() {
+            leader.pass_on(self.node().id, call);
+        } else if let Ok(mut leader) = self.to_leader() {
+            let _ = leader.call(call).await;
+        }
+    }
+
+    fn to_leader(&self) -> Result<MembersClient<Channel>, Status> {
+        let leader = self.leader().ok_or_else(|| Status::unavailable(raft::NO_QUORUM))?;
+        Ok(MembersClient::new(self.peers.channel(&leader)))
     }
 
     /// If this node leads, has another take over, so that the cluster needs no election.
@@ -161,8 +322,52 @@ impl Control {
         }
     }
 
+    /// While this is held, the node's files stand still at the revision that comes with it, and no change is confirmed.
+    pub async fn hold(&self) -> (OwnedMutexGuard<()>, u64) {
+        (self.following.hold_files().await, self.served().revision())
+    }
+
+    /// Leaves the API's listeners to whoever else has them. A handshake that is under way may be one for the gateway.
+    pub async fn stop_accepting(&self) {
+        const PATIENCE: Duration = Duration::from_millis(500);
+        self.closing.cancel();
+        self.handshakes.close();
+        let _ = tokio::time::timeout(PATIENCE, self.handshakes.wait()).await;
+    }
+
+    pub fn has_store(&self) -> bool {
+        self.core.is_some()
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
+    /// For after its runtime has been shut down. Returns once another process can open the store.
+    pub async fn close_store(&self) {
+        if let Some(core) = &self.core {
+            core.close_store().await;
+        }
+    }
+
     fn node(&self) -> &Node {
         &self.credentials.node
+    }
+
+    fn is_sealed(&self) -> bool {
+        self.node().role() == Role::Control && self.credentials.seal().is_none()
+    }
+
+    /// At every address that this node knows for them.
+    fn other_controls(&self) -> Vec<Node> {
+        let (issued, state) = (self.credentials.identity().controls, self.state());
+        let controls =
+            issued.iter().chain(state.nodes()).filter(|it| it.role() == Role::Control && it.id != self.node().id);
+        controls.map(|it| ((it.id, &it.address), it.clone())).collect::<BTreeMap<_, _>>().into_values().collect()
+    }
+
+    fn grounds(&self, state: &State) -> Grounds {
+        Grounds { mesh: Some(state.cluster().mesh_net()), containers: self.config.app_subnets }
     }
 
     /// What this node's edge serves.
@@ -175,6 +380,11 @@ impl Control {
         self.core.as_ref().map_or_else(|| self.served(), |core| core.applied.state())
     }
 
+    /// For what only control nodes keep.
+    fn whole_state(&self) -> Result<State, Status> {
+        self.core.as_ref().map(|core| core.applied.state()).ok_or_else(|| Status::unavailable(raft::NO_QUORUM))
+    }
+
     /// The one that this node is attached to.
     fn leader(&self) -> Option<Node> {
         self.following.link.borrow().leader.clone()
@@ -183,8 +393,4 @@ impl Control {
     fn leading(&self) -> Result<Arc<Leader>, Status> {
         self.leading.borrow().clone().ok_or_else(|| Status::unavailable(raft::NO_QUORUM))
     }
-}
-
-fn now_ms() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }

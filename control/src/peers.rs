@@ -11,8 +11,8 @@ use zarpa_proto::v1::Node;
 
 pub(crate) struct Peers {
     tls: Arc<ClientConfig>,
-    /// By node id, with the address that each was made for.
-    channels: Mutex<HashMap<u64, (String, Channel)>>,
+    /// By node id and address.
+    channels: Mutex<HashMap<(u64, String), Channel>>,
 }
 
 impl Peers {
@@ -22,16 +22,15 @@ impl Peers {
 
     /// It connects when it is first used, and again after a failure.
     pub(crate) fn channel(&self, node: &Node) -> Channel {
-        let mut channels = self.channels.lock();
-        if let Some((_, channel)) = channels.get(&node.id).filter(|(address, _)| *address == node.address) {
-            return channel.clone();
-        }
+        self.channels.lock().entry((node.id, node.address.clone())).or_insert_with(|| self.apart(node)).clone()
+    }
+
+    /// On a connection of its own. A stream that nobody reads would take up a shared one's window, and stop heartbeats.
+    pub(crate) fn apart(&self, node: &Node) -> Channel {
         let target = (self.tls.clone(), node.address.clone(), NodeCertificate::server_name(node.id));
-        let channel = trust::endpoint().connect_with_connector_lazy(tower::service_fn(move |_| {
+        trust::endpoint().connect_with_connector_lazy(tower::service_fn(move |_| {
             let (tls, address, name) = target.clone();
             async move { trust::dial(tls, &address, &name).await }
-        }));
-        channels.insert(node.id, (node.address.clone(), channel.clone()));
-        channel
+        }))
     }
 }

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use crate::deadline::Deadline;
 use crate::message::{Downstream, Fault, Frame, Presence, RequestHead, ResponseHead, Sink, Source};
+use crate::pump::{Broke, Flow, Pump};
 use crate::settings::Limits;
 use crate::upstream::Call;
 
@@ -127,6 +128,10 @@ impl<'a, D: Downstream> Exchange<'a, D> {
         self.download.as_ref().is_some_and(Pump::is_done)
     }
 
+    fn is_uploaded(&self, cx: &mut Context<'_>) -> bool {
+        self.upload.is_done() && self.up.has_sent_all(cx)
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>, deadline: &mut Deadline) -> Poll<Result<(), Failure>> {
         loop {
             let mut moved = self.send_up(cx)?;
@@ -141,7 +146,7 @@ impl<'a, D: Downstream> Exchange<'a, D> {
                 }
             }
             moved |= self.send_down(cx)?;
-            if self.is_answered() && (self.upload.is_done() || !self.wants_rest_of_upload(cx)) {
+            if self.is_answered() && (self.is_uploaded(cx) || !self.wants_rest_of_upload(cx)) {
                 return Poll::Ready(Ok(()));
             }
 
@@ -267,69 +272,6 @@ impl<'a, D: Downstream> Exchange<'a, D> {
 /// What the client's protocol can't carry was the upstream's doing.
 fn blame_for_sending(fault: Fault) -> Failure {
     if matches!(fault, Fault::Malformed(_)) { Failure::Upstream(fault) } else { Failure::Client(fault) }
-}
-
-/// Moves one body from a source to a sink.
-struct Pump {
-    flow: Flow,
-    /// The sink is what it waits for.
-    blocked: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Flow {
-    Open,
-    Flushing,
-    Done,
-    /// The sink broke first.
-    Cut,
-}
-
-enum Broke {
-    Source(Fault),
-    Sink(Fault),
-}
-
-impl Pump {
-    fn new(has_body: bool) -> Self {
-        Self { flow: if has_body { Flow::Open } else { Flow::Flushing }, blocked: false }
-    }
-
-    fn is_done(&self) -> bool {
-        matches!(self.flow, Flow::Done | Flow::Cut)
-    }
-
-    /// Moves all that can move now, then flushes: frames that came together leave together, and
-    /// none waits for a later one.
-    fn turn(
-        &mut self,
-        source: &mut impl Source,
-        sink: &mut impl Sink,
-        cx: &mut Context<'_>,
-        bytes: &mut u64,
-    ) -> Result<bool, Broke> {
-        let mut moved = false;
-        while self.flow == Flow::Open {
-            self.blocked = sink.poll_room(cx).map_err(Broke::Sink)?.is_pending();
-            if self.blocked {
-                return Ok(moved);
-            }
-            let Poll::Ready(frame) = source.poll_frame(cx).map_err(Broke::Source)? else { break };
-            if frame.ends_body() {
-                self.flow = Flow::Flushing;
-            }
-            *bytes += frame.len() as u64;
-            moved = true;
-            sink.put(frame).map_err(Broke::Sink)?;
-        }
-        if !self.is_done() {
-            self.blocked = sink.poll_flush(cx).map_err(Broke::Sink)?.is_pending();
-            if self.flow == Flow::Flushing && !self.blocked {
-                self.flow = Flow::Done;
-            }
-        }
-        Ok(moved)
-    }
 }
 
 /// The request's body from its start: first what an earlier attempt kept, then the rest.

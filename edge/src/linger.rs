@@ -14,9 +14,12 @@ use crate::wire::Wire;
 /// The wait ends when the client pauses for this long, and after a bounded time in all.
 pub(crate) const PAUSE: Duration = Duration::from_secs(2);
 const TOTAL: Duration = Duration::from_secs(30);
+/// For a slow client to make room for the end of its response.
+const LAST_WRITE: Duration = Duration::from_secs(60);
 
 /// `expects_input` is whether the client may still be sending.
 pub(crate) async fn close(mut wire: Wire, deadline: &mut Deadline, expects_input: bool) {
+    deadline.run(Instant::now() + LAST_WRITE, poll_fn(|cx| wire.poll_sent(cx))).await;
     let started = Instant::now();
     deadline.run(started + PAUSE, poll_fn(|cx| wire.poll_shutdown(cx))).await;
     while expects_input && started.elapsed() < TOTAL {

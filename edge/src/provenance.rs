@@ -1,7 +1,10 @@
 //! Tells an upstream where a request came from, and keeps a client from telling it otherwise.
 
-use crate::connection::Client;
-use crate::message::{Fields, Kind};
+use std::net::{IpAddr, SocketAddr};
+
+use crate::connection::{Client, is_trusted};
+use crate::message::{Fields, Kind, RequestHead};
+use crate::worker::Worker;
 
 pub(crate) fn stamp(fields: &mut Fields, client: &Client) {
     if !client.trusted {
@@ -21,6 +24,21 @@ pub(crate) fn stamp(fields: &mut Fields, client: &Client) {
     if !fields.has(Kind::RequestId) {
         fields.push("X-Request-Id", request_id());
     }
+}
+
+/// Whom a stamped request is from: the nearest in `X-Forwarded-For` that is no trusted proxy. All before it is hearsay.
+pub(crate) fn address(worker: &Worker, client: &Client, head: &RequestHead) -> IpAddr {
+    let mut nearest = client.ip();
+    let hops =
+        head.fields.get(Kind::ForwardedFor).filter(|_| client.trusted).unwrap_or_default().rsplit(|&b| b == b',');
+    for hop in hops.map(|hop| str::from_utf8(hop.trim_ascii()).unwrap_or_default()) {
+        let Ok(address) = hop.parse::<IpAddr>().or_else(|_| hop.parse().map(|it: SocketAddr| it.ip())) else { break };
+        nearest = address.to_canonical();
+        if !is_trusted(worker, nearest) {
+            break;
+        }
+    }
+    nearest
 }
 
 /// Unique, and not secret.

@@ -7,12 +7,17 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
 use tokio_rustls::TlsStream;
 use tokio_util::io::poll_read_buf;
+use zarpa_kernel::tcp::Tcp;
+
+use crate::pipe::{PIPE_SIZE, Pipe};
 
 /// Most messages fit the first read. One that fills it is read in larger pieces.
 const FIRST_READ: usize = 8 << 10;
@@ -27,9 +32,9 @@ const FIRST_WRITE: usize = 2 << 10;
 const MAX_SLICES: usize = 32;
 
 pub(crate) enum Socket {
-    Tcp(TcpStream),
+    Tcp(Tcp),
     Unix(UnixStream),
-    Tls(Box<TlsStream<TcpStream>>),
+    Tls(Box<TlsStream<Tcp>>),
 }
 
 macro_rules! on_socket {
@@ -57,7 +62,8 @@ pub(crate) struct Wire {
     /// Read, and not yet taken.
     pub(crate) input: BytesMut,
     next_read: usize,
-    /// Queued output is `sealed` followed by `open`.
+    /// Queued output is `piped`, then `sealed`, then `open`.
+    piped: Option<Pipe>,
     sealed: VecDeque<Bytes>,
     sealed_len: usize,
     open: Vec<u8>,
@@ -73,11 +79,30 @@ impl Wire {
             socket,
             input: BytesMut::new(),
             next_read: FIRST_READ,
+            piped: None,
             sealed: VecDeque::new(),
             sealed_len: 0,
             open: Vec::new(),
             unflushed: false,
             cut: false,
+        }
+    }
+
+    /// Whether the kernel sees the same bytes that we do.
+    pub(crate) fn is_plain(&self) -> bool {
+        matches!(self.socket, Socket::Tcp(_))
+    }
+
+    /// The socket, if so. What has been read is dropped.
+    pub(crate) fn into_plain(self) -> Option<Tcp> {
+        if let Socket::Tcp(stream) = self.socket { Some(stream) } else { None }
+    }
+
+    fn tcp(&self) -> Option<&Tcp> {
+        match &self.socket {
+            Socket::Tcp(stream) => Some(stream),
+            Socket::Tls(tls) => Some(tls.get_ref().0),
+            Socket::Unix(_) => None,
         }
     }
 
@@ -91,13 +116,18 @@ impl Wire {
     }
 
     fn poll_read_more(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        if let Socket::Tcp(stream) = &self.socket {
-            ready!(stream.poll_read_ready(cx))?;
-        }
-        if self.input.is_empty() || self.input.capacity() - self.input.len() < MIN_ROOM {
-            self.input.reserve(self.next_read);
-        }
-        let read = match ready!(poll_read_buf(Pin::new(&mut self.socket), cx, &mut self.input)) {
+        let make_room = |input: &mut BytesMut| {
+            if input.is_empty() || input.capacity() - input.len() < MIN_ROOM {
+                input.reserve(self.next_read);
+            }
+        };
+        let read = if let Socket::Tcp(stream) = &mut self.socket {
+            stream.poll_fill(cx, &mut self.input, make_room)
+        } else {
+            make_room(&mut self.input);
+            poll_read_buf(Pin::new(&mut self.socket), cx, &mut self.input)
+        };
+        let read = match ready!(read) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 self.cut = true;
                 0
@@ -143,8 +173,31 @@ impl Wire {
         }
     }
 
-    fn queued(&self) -> usize {
-        self.sealed_len + self.open.len()
+    /// Queues up to `most` bytes of `from` without reading them; zero at its end. `None` if they have to be read.
+    pub(crate) fn poll_splice(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut Self,
+        most: u64,
+    ) -> Poll<io::Result<Option<usize>>> {
+        let (Socket::Tcp(source), true, 0) = (&from.socket, self.is_plain(), from.input.len() + self.queued()) else {
+            return Poll::Ready(Ok(None));
+        };
+        let Some(mut pipe) = Pipe::take() else { return Poll::Ready(Ok(None)) };
+        let spliced = source.poll_splice_to(cx, &pipe.inlet, most.min(PIPE_SIZE as u64) as usize);
+        if let Poll::Ready(Ok(Some(held @ 1..))) = spliced {
+            pipe.held = held;
+            self.piped = Some(pipe);
+            // What is read next is a head, and the less of its body comes with it, the less is copied.
+            from.next_read = FIRST_READ;
+        } else {
+            pipe.put_back();
+        }
+        spliced
+    }
+
+    pub(crate) fn queued(&self) -> usize {
+        self.piped.as_ref().map_or(0, |pipe| pipe.held) + self.sealed_len + self.open.len()
     }
 
     /// Ready once more may be queued. This is the back-pressure of the whole edge.
@@ -167,6 +220,11 @@ impl Wire {
     }
 
     fn poll_write_some(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let (Some(pipe), Socket::Tcp(stream)) = (&mut self.piped, &self.socket) {
+            pipe.held -= ready!(stream.poll_splice_from(cx, &pipe.outlet, pipe.held))?;
+            self.piped.take_if(|pipe| pipe.held == 0).into_iter().for_each(Pipe::put_back);
+            return Poll::Ready(Ok(()));
+        }
         let mut written = if self.sealed.is_empty() {
             ready!(on_socket!(&mut self.socket, stream => stream.poll_write(cx, &self.open)))?
         } else {
@@ -194,6 +252,11 @@ impl Wire {
         Poll::Ready(Ok(()))
     }
 
+    /// Ready once the kernel has all that was flushed, which with io_uring is a turn later.
+    pub(crate) fn poll_sent(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.tcp().map_or(Poll::Ready(Ok(())), |stream| stream.poll_sent(cx))
+    }
+
     /// Flushes, then tells the peer that nothing more will come.
     pub(crate) fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
@@ -202,11 +265,6 @@ impl Wire {
 
     /// Closes with a reset, which no reader can take for a clean end.
     pub(crate) fn reset(self) {
-        let stream = match &self.socket {
-            Socket::Tcp(stream) => stream,
-            Socket::Tls(tls) => tls.get_ref().0,
-            Socket::Unix(_) => return,
-        };
-        let _ = stream.set_zero_linger();
+        self.tcp().inspect(|stream| drop(SockRef::from(stream).set_linger(Some(Duration::ZERO))));
     }
 }

@@ -11,7 +11,7 @@ use rustls::RootCertStore;
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::sign::CertifiedKey;
+use rustls::sign::{CertifiedKey, SigningKey};
 
 use crate::manifest::decode_text;
 use crate::v1::Certificate;
@@ -79,10 +79,7 @@ impl Certificate {
 
     /// In the form that rustls serves.
     pub fn load(&self) -> Result<Arc<CertifiedKey>, CertificateError> {
-        let chain = chain(&self.chain_pem)?;
-        let key = PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes()).map_err(|_| CertificateError::NoKey)?;
-        let key = any_supported_type(&key).map_err(|_| CertificateError::UnsupportedKey)?;
-        let certified = CertifiedKey::new(chain, key);
+        let certified = CertifiedKey::new(chain(&self.chain_pem)?, signing_key(&self.key_pem)?);
         match certified.keys_match() {
             Ok(()) => Ok(Arc::new(certified)),
             Err(rustls::Error::InconsistentKeys(_)) => Err(CertificateError::Mismatch),
@@ -94,6 +91,11 @@ impl Certificate {
     pub fn reference(&self) -> Self {
         Self { id: self.id.clone(), ..Self::default() }
     }
+}
+
+pub fn signing_key(pem: &str) -> Result<Arc<dyn SigningKey>, CertificateError> {
+    let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).map_err(|_| CertificateError::NoKey)?;
+    any_supported_type(&key).map_err(|_| CertificateError::UnsupportedKey)
 }
 
 pub fn chain(pem: &str) -> Result<Vec<CertificateDer<'static>>, CertificateError> {
@@ -125,7 +127,7 @@ pub fn read_pem(path: &Path) -> Result<String, FileError> {
 }
 
 /// The PEM blocks whose label ends in `label`, without indentation or anything between them.
-pub(crate) fn blocks(pem: &str, label: &str) -> String {
+pub fn blocks(pem: &str, label: &str) -> String {
     let (mut kept, mut inside) = (String::new(), false);
     for line in pem.lines().map(str::trim).filter(|line| !line.is_empty()) {
         inside |= line.starts_with("-----BEGIN ") && line.trim_end_matches('-').ends_with(label);
@@ -135,6 +137,11 @@ pub(crate) fn blocks(pem: &str, label: &str) -> String {
         inside &= !line.starts_with("-----END ");
     }
     kept
+}
+
+/// Its subject, as printable ASCII.
+pub fn subject(der: &[u8]) -> Option<String> {
+    Some(x509_parser::parse_x509_certificate(der).ok()?.1.subject().to_string().escape_default().to_string())
 }
 
 pub fn sha256(bytes: &[u8]) -> [u8; 32] {

@@ -120,6 +120,22 @@ pub fn parent(host: &str) -> Option<&str> {
     host.split_once('.').map(|(_, parent)| parent)
 }
 
+/// Whether `host`, or a wildcard, is one that no public CA certifies: an address, or a name for private use.
+pub fn is_private(host: &str) -> bool {
+    ip_address(host).is_some() || matches!(host.rsplit('.').next(), Some("localhost" | "test" | "internal"))
+}
+
+/// Whether a CA takes this spelling: hosts may hold more than certificates may.
+pub fn is_certifiable(host: &str) -> bool {
+    is_private(host)
+        || !host.split('.').any(|label| label.contains('_') || label.starts_with('-') || label.ends_with('-'))
+}
+
+/// The wildcard that covers `host`.
+pub fn wildcard_over(host: &str) -> Option<String> {
+    parent(host).filter(|_| !host.starts_with('*')).map(|parent| format!("*.{parent}"))
+}
+
 /// An address as a host: IPv6 in brackets.
 pub fn from_ip(ip: IpAddr) -> String {
     match ip.to_canonical() {

@@ -2,16 +2,29 @@
 
 pub mod certificate;
 pub mod check;
+pub mod dotenv;
+pub mod fence;
+pub mod gate;
 pub mod host;
+pub mod image;
 pub mod key;
+pub mod leaf;
+pub mod level;
+pub mod list;
 pub mod manifest;
+mod mesh;
 pub mod name;
 mod objects;
 pub mod parts;
 pub mod path;
+pub mod policy;
+pub mod port;
+pub mod stats;
 pub mod trust;
 pub mod units;
 pub mod upstream;
+pub mod visit;
+mod workload;
 
 /// The messages and services generated from `zarpa/v1/*.proto`.
 #[allow(clippy::all, clippy::pedantic, unused_qualifications)]

@@ -5,6 +5,13 @@ pub const DEFAULT_ENVIRONMENT: &str = "production";
 
 /// The owner of what `zctl routes add` makes.
 pub const ROUTES_ADD: &str = "routes add";
+pub const DOMAINS_ADD: &str = "domains add";
+/// The owner of the routes that give each app a name under the cluster domain.
+pub const CLUSTER_DOMAIN: &str = "cluster domain";
+/// The owner of what the labels of containers ask for.
+pub const LABELS: &str = "container labels";
+/// No manifest has one of these names.
+pub const RESERVED_OWNERS: [&str; 4] = [ROUTES_ADD, DOMAINS_ADD, CLUSTER_DOMAIN, LABELS];
 
 /// One DNS label, so that a name can be part of a host name.
 pub const MAX_NAME: usize = 63;
@@ -30,6 +37,18 @@ pub fn parse(text: &str) -> Result<String, NameError> {
 /// Like [`parse`], with dots allowed, since a node is named after its host by default.
 pub fn parse_node(text: &str) -> Result<String, NameError> {
     parse_with(text, |c| matches!(c, '-' | '_' | '.'))
+}
+
+/// Likewise, so that an e-mail address will do.
+pub fn parse_user(text: &str) -> Result<String, NameError> {
+    parse_with(text, |c| matches!(c, '-' | '_' | '.' | '@' | '+'))
+}
+
+/// Likewise, so that the name of a variable will do.
+pub fn parse_secret(text: &str) -> Result<String, NameError> {
+    let rest = text.trim().trim_start_matches('_');
+    let name = "_".repeat(text.trim().len() - rest.len()) + &parse_node(rest)?;
+    if name.len() > MAX_NAME { Err(NameError::TooLong(MAX_NAME)) } else { Ok(name) }
 }
 
 fn parse_with(text: &str, also: impl Fn(char) -> bool) -> Result<String, NameError> {

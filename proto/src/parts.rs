@@ -10,15 +10,18 @@ const PART_SIZE: usize = 256 << 10;
 pub fn split(mut manifest: Manifest) -> Vec<Manifest> {
     let apps = batches(std::mem::take(&mut manifest.apps), PART_SIZE);
     let routes = batches(std::mem::take(&mut manifest.routes), PART_SIZE);
+    let ports = batches(std::mem::take(&mut manifest.ports), PART_SIZE);
+    let ports = ports.into_iter().map(|ports| Manifest { ports, ..Manifest::default() });
     let apps = apps.into_iter().map(|apps| Manifest { apps, ..Manifest::default() });
     let routes = routes.into_iter().map(|routes| Manifest { routes, ..Manifest::default() });
-    [manifest].into_iter().chain(apps).chain(routes).collect()
+    [manifest].into_iter().chain(apps).chain(routes).chain(ports).collect()
 }
 
 /// Adds a later part to the first.
 pub fn join(manifest: &mut Manifest, part: Manifest) {
     manifest.apps.extend(part.apps);
     manifest.routes.extend(part.routes);
+    manifest.ports.extend(part.ports);
 }
 
 /// At least one part, each with the delta's revision.

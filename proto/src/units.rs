@@ -1,6 +1,6 @@
 //! Durations and sizes as flags and manifests spell them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// Keeps every deadline far from the end of `Instant`'s range.
 pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
@@ -13,6 +13,11 @@ pub enum UnitError {
     Range(String),
     #[error("{0:?} is not a size: write it as in 64KiB or 10MB")]
     Size(String),
+}
+
+/// Milliseconds since 1970, as every stored time is.
+pub fn now_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {

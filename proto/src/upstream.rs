@@ -32,7 +32,7 @@ enum Fault {
     Port,
     #[error("has an invalid host: write a name, an IPv4 address, or an IPv6 address in brackets")]
     Host,
-    #[error("has an unknown scheme: use http, https, h2c or unix")]
+    #[error("has an unknown scheme: use http, https, h2c, tcp, udp or unix")]
     Scheme,
     #[error("has a path or a query, but requests keep their own: give the address alone")]
     Path,
@@ -85,8 +85,8 @@ fn parse(text: &str) -> Result<(Upstream, Option<Protocol>), Fault> {
             (name.trim(), port.trim().parse().ok().filter(|&port| port != 0).ok_or(Fault::Port)?)
         }
         (_, Some(Protocol::Https)) => (address, 443),
-        (_, Some(_)) => (address, 80),
-        (_, None) => return Err(Fault::NoPort),
+        (_, Some(Protocol::Http | Protocol::H2c)) => (address, 80),
+        _ => return Err(Fault::NoPort),
     };
     let upstream = match host::ip_address(name) {
         // `::1:80` could be an address with a port or without one.

@@ -1,16 +1,17 @@
 //! The choice among upstreams, and what happens when one fails.
 
 use std::cell::Cell;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::join_all;
 use serde_json::Value;
-use tokio::net::UdpSocket;
 
 use crate::support::Protocol::{H1, H2};
-use crate::support::{Head, Node, Origin, Pair, Protocol, Unreachable, assert_contains, eventually, get, post, route};
+use crate::support::{
+    Head, Node, Origin, Pair, Protocol, Rig, Unreachable, assert_contains, eventually, get, name_server, post, route,
+};
 
 /// The app `web` on `a.test`, with `keys` beside its upstreams.
 fn manifest(upstreams: &[&dyn ToString], protocol: Protocol, keys: &str) -> String {
@@ -205,37 +206,6 @@ async fn health_checks_take_an_upstream_out_and_bring_it_back() {
     }
 }
 
-/// A mock name server: every name has the one address in `answer`, for a second, or does not exist.
-async fn name_server(answer: Arc<Mutex<Option<Ipv4Addr>>>) -> SocketAddr {
-    let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
-    let address = socket.local_addr().unwrap();
-    tokio::spawn(async move {
-        let mut query = [0; 512];
-        while let Ok((_, client)) = socket.recv_from(&mut query).await {
-            let question = &query[12..12 + query[12..].iter().position(|&length| length == 0).unwrap() + 5];
-            let known = *answer.lock().unwrap();
-            let record = known.filter(|_| question.ends_with(&[0, 1, 0, 1]));
-            let header = [
-                query[0],
-                query[1],
-                0x85,
-                if known.is_some() { 0x80 } else { 0x83 },
-                0,
-                1,
-                0,
-                record.is_some().into(),
-                0,
-                0,
-                0,
-                0,
-            ];
-            let record = record.map(|ip| [&[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 1, 0, 4][..], &ip.octets()].concat());
-            socket.send_to(&[&header, question, &record.unwrap_or_default()].concat(), client).await.unwrap();
-        }
-    });
-    address
-}
-
 #[tokio::test]
 async fn a_name_may_be_missing_then_appear_then_move() {
     let follow = async |pair: Pair| {
@@ -243,20 +213,18 @@ async fn a_name_may_be_missing_then_appear_then_move() {
         let node = Node::start(&format!("--resolver {}", name_server(answer.clone()).await)).await;
         let old = Origin::bind("127.0.0.2:0", pair.origin).await.saying("old");
         let _new = Origin::bind(&format!("127.0.0.3:{}", old.port()), pair.origin).await.saying("new");
-        node.apply(&manifest(&[&format!("web.lan:{}", old.port())], pair.origin, "")).await;
-
-        let client = node.client(pair.client).await;
-        assert_eq!(client.fetch(get("a.test", "/")).await.refusal(), (502, "dns_error"));
+        let client = node.serve_web(&old.app("web").replace("127.0.0.2", "web.lan"), pair).await;
+        assert_eq!(client.fetch(get(Rig::HOST, "/")).await.refusal(), (502, "dns_error"));
         assert_contains(upstreams(&node).await[0]["reason"].as_str().unwrap(), "web.lan does not resolve");
 
         *answer.lock().unwrap() = Some(Ipv4Addr::new(127, 0, 0, 2));
-        eventually(async || client.fetch(get("a.test", "/")).await.body, |body| body == "old").await;
+        eventually(async || client.fetch(get(Rig::HOST, "/")).await.body, |body| body == "old").await;
         *answer.lock().unwrap() = Some(Ipv4Addr::new(127, 0, 0, 3));
         // The time to live is the input: the old record's second, and one more for a busy machine.
         tokio::time::sleep(std::time::Duration::from_secs(2)).await;
-        assert_eq!(client.fetch(get("a.test", "/")).await.body, "new");
+        assert_eq!(client.fetch(get(Rig::HOST, "/")).await.body, "new");
     };
-    join_all(Pair::plain().map(follow)).await;
+    join_all(Pair::brief().map(follow)).await;
 }
 
 #[tokio::test]

@@ -153,7 +153,7 @@ async fn an_export_applies_again_unchanged_with_its_owners_and_without_keys() {
     assert_eq!(node.zctl("apply -f exported.toml --json").await.json()["changes"], json!([]));
 
     let other = Node::start("").await;
-    other.try_apply(&exported, "").await.refused(&["holds no such certificate"]);
+    other.try_apply(&exported, "").await.refused(&["has no such certificate"]);
     other.write("own.pem", std::fs::read(node.path("own.pem")).unwrap());
     let stored = exported.lines().find(|line| line.contains("stored")).unwrap();
     other.apply(&exported.replace(stored, "tls = { cert = 'own.pem' }")).await;

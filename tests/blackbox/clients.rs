@@ -6,14 +6,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::support::Protocol::{H1, H2};
-use crate::support::{Node, Origin, assert_contains, route, run, soon};
-
-fn python(script: &str) -> Command {
-    let root = env!("CARGO_MANIFEST_DIR");
-    let mut command = Command::new(format!("{root}/target/venv/bin/python"));
-    command.arg(format!("{root}/tests/clients/{script}")).env("no_proxy", "*").kill_on_drop(true);
-    command
-}
+use crate::support::{Node, Origin, assert_contains, python, route, run, soon};
 
 /// Starts a script as a server. It prints its port.
 async fn python_server(script: &str) -> (Child, String) {
@@ -55,7 +48,7 @@ async fn websockets_works() {
 }
 
 #[tokio::test]
-async fn curl_and_nghttp_upload_and_download_in_every_version() {
+async fn curl_nghttp_and_aioquic_upload_and_download_in_every_version() {
     for protocol in [H1, H2] {
         let origin = Origin::start(protocol).await.serving(|mut side| async move {
             let body = side.reader.rest().await.unwrap();
@@ -86,6 +79,8 @@ async fn curl_and_nghttp_upload_and_download_in_every_version() {
             .await;
             assert!(said.strip_suffix(version) == Some(&body), "curl {flag} {url} gave {} bytes", said.len());
         }
+        let port = node.address("https").port().to_string();
+        assert_eq!(run(python("http3_peer.py").arg(port).arg(node.path("ca.pem"))).await.succeeded(), "passed\n");
         for url in [&plain, &secure] {
             assert!(client("nghttp", &format!("--data body {url}")).await == body, "nghttp {url}");
             assert_contains(

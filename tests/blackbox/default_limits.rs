@@ -51,8 +51,8 @@ async fn an_event_stream_may_be_silent_for_longer_than_other_answers(pair: Pair)
 /// As Node.js does, against a client with the same period.
 async fn an_upstream_closes_after_five_idle_seconds(pair: Pair) {
     let mut origin = Origin::impatient(pair.origin, Duration::from_secs(5)).await;
-    let node = Node::serving(&(origin.app("web") + &route(HOST, "app = 'web'"))).await;
-    let connection = node.client(pair.client).await;
+    let node = Node::start("").await;
+    let connection = node.serve_web(&origin.app("web"), pair).await;
     for _ in 0..20 {
         let mut client = connection.send(post(HOST, "/").without_body()).await;
         origin.accept().await.reply(200, "once").await;
@@ -75,8 +75,8 @@ async fn the_default_time_limits_hold() {
         closes_after(&node, "GET / HTTP/1.1\r\n", 10, 408),
         closes_after(&node, "GET / HTTP/1.0\r\nHost: silent\r\n\r\n", 60, 504),
         closes_after(&node, "GET / HTTP/1.1\r\nHost: none\r\n\r\n", 75, 404),
-        join_all(Pair::plain().map(a_steady_upload_lasts_minutes)),
-        join_all(Pair::plain().map(an_event_stream_may_be_silent_for_longer_than_other_answers)),
-        join_all(Pair::plain().map(an_upstream_closes_after_five_idle_seconds)),
+        join_all(Pair::brief().map(a_steady_upload_lasts_minutes)),
+        join_all(Pair::brief().map(an_event_stream_may_be_silent_for_longer_than_other_answers)),
+        join_all(Pair::brief().map(an_upstream_closes_after_five_idle_seconds)),
     );
 }

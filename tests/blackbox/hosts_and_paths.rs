@@ -8,7 +8,7 @@ const TO_WEB: &str = "app = 'web'";
 
 #[tokio::test]
 async fn every_spelling_of_a_host_matches_and_is_forwarded_as_sent() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::with(pair, "", &[(HOST, TO_WEB), ("::1", TO_WEB)]).await;
         for host in ["SHOP.Example.COM", "shop.example.com.", "shop.example.com:443", "[::1]:8080", "[0::0001]"] {
             let head = rig.forwarded(get(host, "/")).await;
@@ -36,7 +36,7 @@ async fn every_spelling_of_a_server_name_gets_the_same_certificate() {
 #[tokio::test]
 async fn an_international_name_matches_its_punycode_in_routes_and_in_tls() {
     const PUNYCODE: &str = "xn--mnchen-3ya.example";
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::with(pair, "", &[(HOST, "respond = 'other'"), ("München.example", TO_WEB)]).await;
         if pair.tls {
             rig.client = rig.node.secure_client(pair.client, PUNYCODE).await;
@@ -47,7 +47,7 @@ async fn an_international_name_matches_its_punycode_in_routes_and_in_tls() {
 
 #[tokio::test]
 async fn a_prefix_matches_whole_segments() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::with(pair, "", &[("shop.example.com/products", TO_WEB)]).await;
         for target in ["/products", "/products/", "/products/1", "/products?x"] {
             assert_eq!(rig.forwarded(get(HOST, target)).await.target, target);
@@ -60,7 +60,7 @@ async fn a_prefix_matches_whole_segments() {
 
 #[tokio::test]
 async fn targets_are_forwarded_byte_for_byte() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         for target in
             ["/projects/a%2Fb", "/?a=1;b=2", "/proxy/http://x", "//a//%7e%7E%zz%", "/a?", "/a?b=/../c", "/{a}|b"]
@@ -77,7 +77,7 @@ async fn targets_are_forwarded_byte_for_byte() {
 
 #[tokio::test]
 async fn a_stripped_prefix_leaves_one_slash() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig =
             Rig::with(pair, "", &[("shop.example.com/weather/v1/", "app = 'web'\nstrip_prefix = true")]).await;
         for (sent, seen) in [
@@ -95,7 +95,7 @@ async fn a_stripped_prefix_leaves_one_slash() {
 
 #[tokio::test]
 async fn no_spelling_of_a_path_gets_round_its_route() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::with(pair, "", &[(HOST, TO_WEB), ("shop.example.com/admin", "respond = 403")]).await;
         for target in ["/public/../admin", "/public/%2e%2E/admin/x", "/./admin", "//admin", "/%61dmin", "/../admin"] {
             assert_eq!(rig.client.fetch(get(HOST, target)).await.head.status, 403, "{target}");
@@ -124,7 +124,7 @@ async fn an_absolute_target_is_routed_by_its_own_host() {
 
 #[tokio::test]
 async fn a_shared_http2_connection_is_routed_by_authority() {
-    for pair in Pair::all().filter(|pair| pair.client == H2) {
+    for pair in Pair::with_http3().filter(|pair| pair.client != H1) {
         let mut rig = Rig::with(pair, "", &[(HOST, "respond = 'first'"), ("b.example.com", TO_WEB)]).await;
         assert_eq!(rig.client.fetch(get(HOST, "/")).await.body, "first");
         assert_eq!(rig.forwarded(get("b.example.com", "/")).await.field("host"), Some("b.example.com"));
@@ -138,9 +138,12 @@ async fn a_shared_connection_gets_421_only_where_tls_settings_differ() {
     let hosts =
         [("a.test", "'auto'"), ("b.test", "'internal'"), ("own.test", "{ cert = 'own.pem' }"), ("plain.test", "'off'")];
     node.apply(&hosts.map(|(host, tls)| route(host, &format!("respond = 'hi'\ntls = {tls}"))).concat()).await;
-    let client = node.secure_client(H2, "a.test").await;
-    for (host, status) in [("b.test", 200), ("own.test", 421), ("plain.test", 421), ("none.test", 404), ("a.test", 200)]
-    {
-        assert_eq!(client.fetch(get(host, "/")).await.head.status, status, "{host}");
+    for protocol in [H2, crate::support::Protocol::H3] {
+        let client = node.secure_client(protocol, "a.test").await;
+        for (host, status) in
+            [("b.test", 200), ("own.test", 421), ("plain.test", 421), ("none.test", 404), ("a.test", 200)]
+        {
+            assert_eq!(client.fetch(get(host, "/")).await.head.status, status, "{host}");
+        }
     }
 }

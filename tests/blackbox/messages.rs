@@ -12,7 +12,7 @@ const HOST: &str = Rig::HOST;
 
 #[tokio::test]
 async fn split_cookies_are_joined() {
-    for pair in Pair::all().filter(|pair| pair.client == H2) {
+    for pair in Pair::with_http3().filter(|pair| pair.client != H1) {
         let request = get(HOST, "/").with("cookie", "a=1").with("cookie", "b=2");
         assert_eq!(Rig::new(pair).await.forwarded(request).await.all("cookie"), ["a=1; b=2"]);
     }
@@ -20,7 +20,7 @@ async fn split_cookies_are_joined() {
 
 #[tokio::test]
 async fn repeated_response_fields_stay_apart_and_in_order() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         let (mut client, mut origin) = rig.begin(get(HOST, "/")).await;
         origin
@@ -38,7 +38,7 @@ fn expecting() -> Head {
 
 #[tokio::test]
 async fn an_expectation_gets_one_100_whatever_the_upstream_does() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         for (early, late) in [(1, 0), (2, 0), (0, 0), (0, 1)] {
             let (mut client, mut origin) = rig.begin(expecting()).await;
@@ -60,7 +60,7 @@ async fn an_expectation_gets_one_100_whatever_the_upstream_does() {
 
 #[tokio::test]
 async fn an_early_refusal_reaches_a_client_that_expects_100() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         let (mut client, origin) = rig.begin(expecting()).await;
         origin.reply(401, "who?").await;
@@ -87,7 +87,7 @@ async fn an_early_refusal_reaches_a_client_that_sends_everything_before_it_reads
 
 #[tokio::test]
 async fn early_hints_arrive_before_the_final_answer_exists() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         let (mut client, mut origin) = rig.begin(get(HOST, "/")).await;
         for link in ["</a.css>; rel=preload", "</b.js>; rel=preload"] {
@@ -102,7 +102,7 @@ async fn early_hints_arrive_before_the_final_answer_exists() {
 
 #[tokio::test]
 async fn a_bodyless_request_gets_no_transfer_encoding() {
-    for pair in Pair::all().filter(|pair| pair.client == H2) {
+    for pair in Pair::with_http3().filter(|pair| pair.client != H1) {
         let mut rig = Rig::new(pair).await;
         let head = rig.forwarded(get(HOST, "/")).await;
         assert_eq!((head.has_body, head.field("transfer-encoding"), head.field("content-length")), (false, None, None));
@@ -117,7 +117,7 @@ async fn a_bodyless_request_gets_no_transfer_encoding() {
 
 #[tokio::test]
 async fn responses_without_a_body_keep_their_length_and_the_connection() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         for (method, status) in [("HEAD", 200), ("GET", 304), ("GET", 200)] {
             let length = if (method, status) == ("GET", 200) { "0" } else { "1234" };
@@ -142,7 +142,7 @@ async fn hop_by_hop_fields_are_removed_both_ways() {
             .fold(head, |head, name| head.with(name, "h2c"))
             .with("connection", "X-Hop, upgrade, X-Forwarded-For")
     };
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         let (request, response) = (get(HOST, "/").with("x-end", "1"), Head::status(200).with("x-end", "1"));
         let (mut client, mut origin) = rig.begin(if pair.client == H1 { hops(request) } else { request }).await;
@@ -166,7 +166,7 @@ async fn claims_of_provenance_count_only_from_a_trusted_proxy() {
         ("x_forwarded_for", "203.0.113.9"),
     ];
     let request = claims.iter().fold(get(HOST, "/"), |head, (name, value)| head.with(name, value));
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::with(pair, "--trusted-proxies 10.0.0.0/8", &[(HOST, "app = 'web'")]).await;
         let (head, again) = (rig.forwarded(request.clone()).await, rig.forwarded(request.clone()).await);
         let id = head.field("x-request-id");
@@ -232,7 +232,7 @@ async fn a_chunk_size_that_proxies_read_differently_gets_400() {
 
 #[tokio::test]
 async fn an_http2_body_that_differs_from_its_length_never_arrives_whole() {
-    for pair in Pair::all().filter(|pair| pair.client == H2) {
+    for pair in Pair::with_http3().filter(|pair| pair.client != H1) {
         let mut rig = Rig::new(pair).await;
         for body in ["ab", "abcdGET /smuggled HTTP/1.1\r\n\r\n"] {
             let (mut client, mut origin) = rig.begin(post(HOST, "/").with("content-length", "4")).await;
@@ -247,7 +247,7 @@ async fn an_http2_body_that_differs_from_its_length_never_arrives_whole() {
 
 #[tokio::test]
 async fn a_malformed_reply_gets_502() {
-    for pair in Pair::all().filter(|pair| pair.origin == H1) {
+    for pair in Pair::with_http3().filter(|pair| pair.origin == H1) {
         let mut rig = Rig::new(pair).await;
         for reply in [
             "SSH-2.0-OpenSSH_9.2\r\n",
@@ -270,8 +270,8 @@ async fn an_upstream_that_closes_idle_connections_fails_no_post_and_gets_none_tw
     const IDLE: Duration = Duration::from_millis(200);
     let race = async |pair: Pair| {
         let mut origin = Origin::impatient(pair.origin, IDLE).await;
-        let node = Node::serving(&(origin.app("web") + &route(HOST, "app = 'web'"))).await;
-        let connection = node.client(pair.client).await;
+        let node = Node::start("").await;
+        let connection = node.serve_web(&origin.app("web"), pair).await;
         // The pause is the input here: it sweeps across the moment at which the upstream closes.
         for step in 0..40 {
             let mut client = connection.send(post(HOST, "/")).await;
@@ -284,7 +284,7 @@ async fn an_upstream_that_closes_idle_connections_fails_no_post_and_gets_none_tw
         }
         assert!(origin.is_untouched() && origin.connections() > 1);
     };
-    futures_util::future::join_all(Pair::plain().map(race)).await;
+    futures_util::future::join_all(Pair::brief().map(race)).await;
 }
 
 #[tokio::test]

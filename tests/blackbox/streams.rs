@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::support::Protocol::{H1, H2};
+use crate::support::Protocol::{H1, H2, H3};
 use crate::support::{Head, Pair, Rig, Side, get, post, soon};
 
 const HOST: &str = Rig::HOST;
@@ -10,7 +10,7 @@ const PIECE: usize = 100_000;
 
 #[tokio::test]
 async fn an_event_stream_gets_its_head_at_once_and_each_event_as_it_comes() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         let (mut client, mut origin) = rig.begin(get(HOST, "/").with("accept-encoding", "gzip, br, zstd")).await;
         origin.respond(Head::status(200).with("content-type", "text/event-stream")).await;
@@ -25,8 +25,8 @@ async fn an_event_stream_gets_its_head_at_once_and_each_event_as_it_comes() {
 }
 
 #[tokio::test]
-async fn trailers_pass_both_ways_over_http2() {
-    for pair in Pair::all().filter(|pair| (pair.client, pair.origin) == (H2, H2)) {
+async fn trailers_pass_both_ways_over_http2_and_http3() {
+    for pair in Pair::with_http3().filter(|pair| pair.client != H1 && pair.origin == H2) {
         let mut rig = Rig::new(pair).await;
         let (mut client, mut origin) = rig.begin(post(HOST, "/").with("te", "trailers")).await;
         assert_eq!(origin.head.field("te"), Some("trailers"));
@@ -34,7 +34,7 @@ async fn trailers_pass_both_ways_over_http2() {
         client.response().await;
         for (from, to) in [(&mut client.writer, &mut origin.reader), (&mut origin.writer, &mut client.reader)] {
             from.write("body").await.unwrap();
-            from.trailers(&Head::default().with("checksum", "42"));
+            from.trailers(&Head::default().with("checksum", "42")).await;
             assert_eq!(to.rest().await.unwrap(), "body");
             assert_eq!(to.trailers().await.unwrap().field("checksum"), Some("42"));
         }
@@ -78,7 +78,7 @@ async fn a_100_mb_body_is_echoed_while_it_is_sent_in_bounded_memory() {
     const PIECES: usize = 1000;
     let piece: Vec<u8> = (0..PIECE).map(|index| (index % 251) as u8).collect();
     let twice = piece.repeat(2);
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         let before = rig.node.peak_memory();
         // Each framing is met once for each pair of protocols.
@@ -123,7 +123,7 @@ async fn a_side_that_does_not_read_holds_back_the_other() {
         }
         taken
     }
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         let (mut client, mut origin) = rig.begin(post(HOST, "/")).await;
         origin.respond(Head::status(200)).await;
@@ -134,13 +134,16 @@ async fn a_side_that_does_not_read_holds_back_the_other() {
 
 #[tokio::test]
 async fn a_client_that_leaves_in_its_upload_ends_the_upstream_request() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         let (mut client, mut origin) = rig.begin(post(HOST, "/")).await;
         client.writer.write("start").await.unwrap();
         origin.reader.expect("start").await;
         if pair.client == H1 {
             client.writer.raw("1f").await.unwrap();
+        } else if pair.client == H3 {
+            // The client's library ends a dropped stream as if it were whole.
+            client.writer.reset(h2::Reason::CANCEL);
         }
         drop(client);
         rig.reconnect().await;
@@ -153,14 +156,17 @@ async fn a_client_that_leaves_in_its_upload_ends_the_upstream_request() {
 
 #[tokio::test]
 async fn a_client_that_leaves_its_download_ends_the_upstream_request() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         for flowing in [true, false] {
             let (mut client, mut origin) = rig.begin(get(HOST, "/")).await;
             origin.respond(Head::status(200)).await;
             client.response().await;
             drop(client);
-            rig.reconnect().await;
+            // Elsewhere only the one stream is cancelled.
+            if pair.client == H1 {
+                rig.reconnect().await;
+            }
             if !flowing {
                 rig.settled().await;
             }
@@ -174,7 +180,7 @@ async fn a_client_that_leaves_its_download_ends_the_upstream_request() {
 
 #[tokio::test]
 async fn an_upstream_that_dies_in_its_body_never_looks_like_a_clean_end() {
-    for pair in Pair::all() {
+    for pair in Pair::with_http3() {
         let mut rig = Rig::new(pair).await;
         for head in [Head::status(200), Head::status(200).with("content-length", "100")] {
             let (mut client, mut origin) = rig.begin(get(HOST, "/")).await;
@@ -203,7 +209,7 @@ async fn an_http_1_0_client_can_tell_that_its_upstream_died() {
 
 #[tokio::test]
 async fn a_response_that_ends_with_its_connection_arrives_whole() {
-    for pair in Pair::all().filter(|pair| pair.origin == H1) {
+    for pair in Pair::with_http3().filter(|pair| pair.origin == H1) {
         let mut rig = Rig::new(pair).await;
         let (mut client, mut origin) = rig.begin(get(HOST, "/")).await;
         origin.become_tunnel();

@@ -8,10 +8,12 @@ use clap::Args;
 use serde_json::{Value, json};
 use tonic::{Response, Status};
 use zarpa_proto::manifest::ManifestError;
+use zarpa_proto::name;
 use zarpa_proto::units::parse_duration;
-use zarpa_proto::v1::{ChangeOptions, Outcome, Verdict};
+use zarpa_proto::v1::{ChangeOptions, NodeRevision, Outcome, Verdict};
 
 use super::Global;
+use super::progress::{self, Ended};
 use crate::client::{self, Api};
 use crate::output::{self, count};
 
@@ -19,16 +21,27 @@ const UNCONFIRMED: u8 = 3;
 const MAX_LISTED: usize = 100;
 
 #[derive(Args)]
+pub(super) struct Named {
+    #[arg(value_parser = name::parse)]
+    pub(super) name: String,
+    #[command(flatten)]
+    pub(super) change: ChangeFlags,
+}
+
+#[derive(Args)]
 pub(super) struct ChangeFlags {
     /// Show what would change, and change nothing
     #[arg(long)]
-    dry_run: bool,
-    /// Refuse unless the cluster is at this revision
+    pub(super) dry_run: bool,
+    /// Refuse if anybody has made a change since this revision
     #[arg(long, value_name = "N")]
     if_revision: Option<u64>,
-    /// How long to wait for the live nodes to serve the change
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
-    timeout: Duration,
+    /// How long to wait for the live nodes to serve the change [default: 10s], and for new instances to be healthy
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub(super) timeout: Option<Duration>,
+    /// Return once the change is stored, without following the rollouts that it starts
+    #[arg(long)]
+    detach: bool,
 }
 
 impl ChangeFlags {
@@ -36,7 +49,7 @@ impl ChangeFlags {
         Some(ChangeOptions {
             dry_run: self.dry_run,
             if_revision: self.if_revision,
-            timeout_ms: self.timeout.as_millis() as u64,
+            timeout_ms: self.timeout.unwrap_or_default().as_millis() as u64,
             ..client::once()
         })
     }
@@ -46,45 +59,90 @@ impl ChangeFlags {
         global: &Global,
         call: impl AsyncFnMut(&mut Api) -> Result<Response<Outcome>, Status>,
     ) -> Result<Outcome> {
-        global.client()?.change(self.timeout, call).await
+        global.client()?.change(self.timeout.unwrap_or(Duration::MAX), call).await
+    }
+
+    /// Sends a change, and tells what came of it.
+    pub(super) async fn make(
+        &self,
+        global: &Global,
+        place: Option<&(String, String)>,
+        call: impl AsyncFnMut(&mut Api) -> Result<Response<Outcome>, Status>,
+    ) -> Result<ExitCode> {
+        self.report(global, place, &self.send(global, call).await?, None).await
     }
 
     /// `place` is the project and the environment, for a change that has them.
     /// `located` holds the outcome's problems with their lines, where a manifest was the source.
-    pub(super) fn report(
+    pub(super) async fn report(
         &self,
         global: &Global,
         place: Option<&(String, String)>,
         outcome: &Outcome,
         located: Option<ManifestError>,
     ) -> Result<ExitCode> {
+        let pending =
+            if self.dry_run || self.detach || outcome.verdict() != Verdict::Valid { &[][..] } else { &outcome.pending };
+        let follow = async || {
+            if pending.is_empty() {
+                Ok(Ended::default())
+            } else {
+                progress::follow(&mut global.client()?, pending, self.timeout).await
+            }
+        };
+        // A document is printed once, and so at the end.
+        let (status, ended) = if global.json {
+            let ended = follow().await?;
+            (self.tell(global, place, outcome, located, &ended.to_json())?, ended)
+        } else {
+            (self.tell(global, place, outcome, located, &Value::Null)?, follow().await?)
+        };
+        let status = if ended.is_pending() { ExitCode::from(UNCONFIRMED) } else { status };
+        ended.into_result().map(|()| status)
+    }
+
+    fn tell(
+        &self,
+        global: &Global,
+        place: Option<&(String, String)>,
+        outcome: &Outcome,
+        located: Option<ManifestError>,
+        rollouts: &Value,
+    ) -> Result<ExitCode> {
         let valid = outcome.verdict() == Verdict::Valid;
         let messages = || outcome.problems.iter().map(|problem| problem.message.as_str());
         if global.json {
             let changes =
                 outcome.changes.iter().map(|it| json!({ "action": it.action, "kind": it.kind, "name": it.name }));
-            let nodes = outcome.nodes.iter().map(|node| json!({ "name": node.name, "revision": node.revision, "status": node.status, "took_ms": node.took_ms, "refusals": node.refusals }));
+            let nodes = outcome.nodes.iter().map(|NodeRevision { name, revision, status, took_ms, refusals }| {
+                json!({ "name": name, "revision": revision, "status": status, "took_ms": took_ms, "refusals": refusals })
+            });
+            let verdict = match outcome.verdict() {
+                Verdict::Valid => "valid",
+                Verdict::Inconclusive => "inconclusive",
+                Verdict::Invalid | Verdict::Unspecified => "invalid",
+            };
+            let unlocated = || messages().map(|it| json!({ "message": it })).collect();
             output::json(&json!({
-                           "verdict": match outcome.verdict() {
-                               Verdict::Valid => "valid",
-                               Verdict::Inconclusive => "inconclusive",
-                               Verdict::Invalid | Verdict::Unspecified => "invalid",
-                           },
-                           "revision": outcome.revision,
-                           "changes": changes.collect::<Value>(),
-                           "nodes": nodes.collect::<Value>(),
-                           "errors": located.as_ref().map_or_else(|| messages().map(|it| json!({ "message": it })).collect(), errors),
-                           "cluster": outcome.cluster,
-                           "phases_ms": outcome.phases_ms,
-            "correlation_id": outcome.correlation_id,
-            "project": place.map(|place| &place.0),
-                           "environment": place.map(|place| &place.1),
-                           "dry_run": self.dry_run,
-                       }));
+                "verdict": verdict,
+                "revision": outcome.revision,
+                "changes": changes.collect::<Value>(),
+                "nodes": nodes.collect::<Value>(),
+                "errors": located.as_ref().map_or_else(unlocated, errors),
+                "warnings": outcome.warnings,
+                "rollouts": rollouts,
+                "cluster": outcome.cluster,
+                "phases_ms": outcome.phases_ms,
+                "correlation_id": outcome.correlation_id,
+                "project": place.map(|place| &place.0),
+                "environment": place.map(|place| &place.1),
+                "dry_run": self.dry_run,
+            }));
         }
         if !valid {
             bail!(located.map_or_else(|| messages().collect::<Vec<_>>().join("\n"), |error| error.to_string()));
         }
+        outcome.warnings.iter().for_each(|warning| output::note(format_args!("warning: {}", output::plain(warning))));
         if !global.json {
             let scope = place.map(|(project, environment)| format!("{project}/{environment} on ")).unwrap_or_default();
             self.describe(outcome, &format!("{scope}cluster {}", outcome.cluster));

@@ -29,7 +29,7 @@ pub(super) struct Check {
 
 impl Check {
     pub(super) fn run(self, global: &Global) -> Result<()> {
-        let Manifest { project, environment, name, apps, routes } =
+        let Manifest { project, environment, name, apps, routes, ports } =
             self.check_all(global.scope()).map_err(|error| change::refuse(global, error))?;
         if global.json {
             output::json(&json!({
@@ -40,13 +40,15 @@ impl Check {
                 "name": name,
                 "apps": apps.len(),
                 "routes": routes.len(),
+            "ports": ports.len(),
             }));
         } else {
             let (apps, routes) = (count(apps.len(), "app"), count(routes.len(), "route"));
-            output::line(format_args!(
-                "{} is valid: {apps} and {routes} in {project}/{environment}.",
-                self.file.display()
-            ));
+            let objects = match ports.len() {
+                0 => format!("{apps} and {routes}"),
+                ports => format!("{apps}, {routes} and {}", count(ports, "port")),
+            };
+            output::line(format_args!("{} is valid: {objects} in {project}/{environment}.", self.file.display()));
         }
         Ok(())
     }

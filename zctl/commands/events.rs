@@ -70,5 +70,7 @@ fn to_json(event: &Event) -> Value {
         "causation_id": Some(event.causation_id).filter(|&id| id != 0),
         "subject": event.subject,
         "message": event.message,
+        "project": output::some(&event.project),
+        "environment": output::some(&event.environment),
     })
 }

@@ -25,7 +25,7 @@ impl Revert {
     pub(super) async fn run(self, global: &Global) -> Result<ExitCode> {
         let request = RevertRequest { revision: self.revision, options: self.change.options() };
         let outcome = self.change.send(global, async |api| api.revert(request.clone()).await).await?;
-        self.change.report(global, None, &outcome, None)
+        self.change.report(global, None, &outcome, None).await
     }
 }
 

@@ -1,18 +1,37 @@
 //! The command line. Each command's flags live beside what it does.
 
+mod acme;
+mod alerts;
 mod apply;
+mod apps;
+mod audit;
+mod backup;
 mod change;
 mod check;
 mod demo;
+mod deploy;
+mod doctor;
+mod domains;
 mod events;
 mod export;
 mod history;
+mod inside;
 mod login;
+mod logs;
+mod mesh;
 mod nodes;
+mod ports;
+mod progress;
+mod projects;
+mod registries;
 mod routes;
+mod secrets;
 mod serve;
+mod stats;
 mod status;
 mod tokens;
+mod upgrade;
+mod users;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -35,7 +54,7 @@ use crate::output;
     version,
     after_help = "\
 Getting started:
-  zctl demo                                             Try it, with two sample apps
+  zctl demo                                             Try it, with sample apps
   zctl serve                                            Run a node
   zctl routes add shop.example.com --to 127.0.0.1:3000  Send a host to an app
   zctl apply -f zarpa.toml                              Or describe everything in a file
@@ -82,16 +101,48 @@ struct Global {
 enum Command {
     /// Run a node until SIGTERM
     Serve(Box<serve::Serve>),
-    /// Run a throwaway node with two sample apps, on free loopback ports
+    /// Run a throwaway node with sample apps, on free loopback ports
     Demo,
+    #[command(hide = true)]
+    DemoApp,
     /// Make the cluster match a manifest
     Apply(apply::Apply),
     /// Check a manifest, without a node
     Check(check::Check),
     /// Print an environment as a manifest that applies again unchanged
-    Export,
+    Export(export::Export),
     /// List, add, remove and explain routes
     Routes(routes::Routes),
+    /// List the TCP and UDP ports that manifests have opened
+    Ports,
+    /// List, scale, wake and remove apps
+    Apps(apps::Apps),
+    /// List the instances of apps
+    Ps(apps::Ps),
+    /// Roll out what an app's image tag stands for now, or another image
+    Deploy(deploy::Deploy),
+    /// Go back to an app's earlier release
+    Rollback(deploy::Rollback),
+    /// List an app's releases
+    Releases { app: String },
+    /// Show what an app has written, on all nodes
+    Logs(logs::Logs),
+    /// Run a command in one of an app's instances
+    Exec(inside::Exec),
+    /// List the processes of an app's instances
+    Top(inside::Which),
+    /// Pass connections to a local port on to an instance
+    PortForward(inside::PortForward),
+    /// Show requests, errors, latency, CPU and memory by app and node
+    Stats(stats::Stats),
+    /// List, set, reveal and remove secrets
+    Secrets(secrets::Secrets),
+    /// List, add and remove the logins that images are pulled with
+    Registries(registries::Registries),
+    /// List domains with their certificates, and add, move and check them
+    Domains(domains::Domains),
+    /// Show and set where certificates come from
+    Acme(acme::Acme),
     /// List the revisions that changed apps and routes
     History,
     /// Undo one revision's apps and routes, and nothing else
@@ -100,6 +151,8 @@ enum Command {
     Events(events::Events),
     /// List, invite, label and remove nodes
     Nodes(nodes::Nodes),
+    /// Show this node's paths to the others, and probe them
+    Mesh(mesh::Mesh),
     /// Make this stopped control node the only one, after the others are lost for good
     #[command(
         after_help = "Every other control node is removed from the cluster. Changes that this node had not got are lost."
@@ -107,8 +160,30 @@ enum Command {
     Recover,
     /// List, make and remove bearer tokens
     Tokens(tokens::Tokens),
-    /// Save a cluster, given by --server and --token, for later commands
+    /// List and invite users, and give them roles
+    Users(users::Users),
+    /// List, set up and remove projects
+    Projects(projects::Projects),
+    /// List and remove environments
+    Environments(projects::Environments),
+    /// Show who has done what
+    Audit(audit::Audit),
+    /// Show what is firing, and set rules and where notices go
+    Alerts(alerts::Alerts),
+    /// Set up, make, list and verify backups
+    Backup(backup::Backup),
+    /// Make a cluster again from a backup
+    Restore(backup::Restore),
+    /// Give the recovery passphrase, from standard input, to a control node that keeps no key on disk
+    Unseal,
+    /// Roll a new binary over the nodes, with no request lost
+    Upgrade(upgrade::Upgrade),
+    /// Look for what is wrong, and say how to mend it
+    Doctor(doctor::Doctor),
+    /// Log in to a cluster by an invitation, a password or a token, and save it for later commands
     Login(login::Login),
+    /// End your login
+    Logout,
     /// Show who the cluster takes you for
     Whoami,
     /// Show the node; exits with 0 once it serves
@@ -146,15 +221,10 @@ fn from_one_to(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
 impl Cli {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let Self { command, global } = self;
-        // A node's control plane gets threads of its own, apart from the edge's.
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        if matches!(command, Command::Serve(_) | Command::Demo) {
-            runtime = tokio::runtime::Builder::new_multi_thread();
-            runtime.worker_threads(2).thread_name("control");
-        }
-        let runtime = runtime.enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let status = runtime.block_on(command.run(&global));
-        runtime.shutdown_background();
+        // It ends with the process. Shut down, it would fail the threads that still use it.
+        std::mem::forget(runtime);
         status
     }
 }
@@ -164,9 +234,36 @@ impl Command {
         match self {
             Self::Apply(apply) => return apply.run(global).await,
             Self::Routes(routes) => return routes.run(global).await,
+            Self::Domains(domains) => return domains.run(global).await,
+            Self::Acme(acme) => return acme.run(global).await,
+            Self::Apps(apps) => return apps.run(global).await,
+            Self::Deploy(deploy) => return deploy.run(global).await,
+            Self::Rollback(rollback) => return rollback.run(global).await,
+            Self::Registries(registries) => return registries.run(global).await,
+            Self::Ps(ps) => ps.run(global).await?,
+            Self::Releases { app } => deploy::releases(global, app).await?,
+            Self::Logs(logs) => logs.run(global).await?,
+            Self::DemoApp => demo::sleepy().await?,
             Self::Revert(revert) => return revert.run(global).await,
             Self::Nodes(nodes) => return nodes.run(global).await,
+            Self::Mesh(mesh) => return mesh.run(global).await,
             Self::Tokens(tokens) => return tokens.run(global).await,
+            Self::Exec(exec) => return exec.run(global).await,
+            Self::Secrets(secrets) => return secrets.run(global).await,
+            Self::Users(users) => return users.run(global).await,
+            Self::Projects(projects) => return projects.run(global).await,
+            Self::Environments(environments) => return environments.run(global).await,
+            Self::Audit(audit) => return audit.run(global).await,
+            Self::Alerts(alerts) => return alerts.run(global).await,
+            Self::Backup(backup) => return backup.run(global).await,
+            Self::Restore(restore) => return restore.run(global).await,
+            Self::Doctor(doctor) => return doctor.run(global).await,
+            Self::Top(which) => which.top(global).await?,
+            Self::PortForward(forward) => forward.run(global).await?,
+            Self::Stats(stats) => stats.run(global).await?,
+            Self::Unseal => secrets::unseal(global).await?,
+            Self::Upgrade(upgrade) => upgrade.run(global).await?,
+            Self::Logout => login::logout(global).await?,
             Self::History => history::list(global).await?,
             Self::Events(events) => events.run(global).await?,
             Self::Recover => nodes::recover(global).await?,
@@ -175,7 +272,8 @@ impl Command {
             Self::Serve(serve) => serve.run(global).await?,
             Self::Demo => demo::run().await?,
             Self::Check(check) => check.run(global)?,
-            Self::Export => export::run(global).await?,
+            Self::Ports => ports::run(global).await?,
+            Self::Export(export) => export.run(global).await?,
             Self::Status => status::run(global).await?,
             Self::Ca => {
                 let pem = global.client()?.read(async |api| api.get_ca(v1::GetCaRequest {}).await).await?.pem;

@@ -49,7 +49,9 @@ enum Command {
     },
     /// Mark a node as not to be given new work; it goes on taking traffic
     Cordon(OneNode),
-    /// Take that mark away
+    /// Cordon a node, and move its instances to others
+    Drain(OneNode),
+    /// Let a node that is cordoned or drained be given work again
     Uncordon(OneNode),
     /// Remove a node, and lock it out
     Rm {
@@ -84,17 +86,24 @@ impl Nodes {
             None => return list(global).await.map(|()| ExitCode::SUCCESS),
             Some(Command::Token { role, no_ingress, reusable, ttl }) => {
                 let role = if role == Role::Control.word() { Role::Control } else { Role::Worker };
-                let request =
-                    CreateJoinTokenRequest { role: role.into(), no_ingress, reusable, ttl_ms: ttl.as_millis() as u64 };
-                let secret =
-                    global.client()?.change(Duration::MAX, async |api| api.create_join_token(request).await).await?;
+                let request = CreateJoinTokenRequest {
+                    role: role.into(),
+                    no_ingress,
+                    reusable,
+                    ttl_ms: ttl.as_millis() as u64,
+                    idempotency_key: crate::client::once().idempotency_key,
+                };
+                let secret = global
+                    .client()?
+                    .change(Duration::MAX, async |api| api.create_join_token(request.clone()).await)
+                    .await?;
                 output::secret(&secret.token, global.json);
                 return Ok(ExitCode::SUCCESS);
             }
             Some(Command::Rm { node: OneNode { name, change }, force }) => {
                 let request = RemoveNodeRequest { name, force, options: change.options() };
                 let outcome = change.send(global, async |api| api.remove_node(request.clone()).await).await?;
-                return change.report(global, None, &outcome, None);
+                return change.report(global, None, &outcome, None).await;
             }
             Some(Command::Label { node, labels }) => {
                 for (key, value) in labels {
@@ -109,6 +118,10 @@ impl Nodes {
                 update.cordoned = Some(true);
                 node
             }
+            Some(Command::Drain(node)) => {
+                update.drain = true;
+                node
+            }
             Some(Command::Uncordon(node)) => {
                 update.cordoned = Some(false);
                 node
@@ -116,7 +129,7 @@ impl Nodes {
         };
         let request = UpdateNodeRequest { name, options: change.options(), ..update };
         let outcome = change.send(global, async |api| api.update_node(request.clone()).await).await?;
-        change.report(global, None, &outcome, None)
+        change.report(global, None, &outcome, None).await
     }
 }
 
@@ -130,23 +143,26 @@ async fn list(global: &Global) -> Result<()> {
     });
     let nodes = nodes.await?.into_iter().filter_map(|mut status| Some((status.node.take()?, status)));
     if global.json {
-        let documents = nodes.map(|(node, NodeStatus { status, voter, leader, revision, refusals, version, .. })| {
-            json!({
-                "name": node.name,
-                "role": node.role().word(),
-                "status": status,
-                "voter": voter,
-                "leader": leader,
-                "revision": revision,
-                "mesh_ip": null,
-                "address": node.address,
-                "ingress": node.ingress,
-                "cordoned": node.cordoned,
-                "labels": node.labels,
-                "refusals": refusals,
-                "version": version,
-            })
-        });
+        let documents = nodes.map(
+            |(node, NodeStatus { status, voter, leader, revision, refusals, version, mesh_ip, disk_percent, .. })| {
+                json!({
+                    "name": node.name,
+                    "role": node.role().word(),
+                    "status": status,
+                    "voter": voter,
+                    "leader": leader,
+                    "revision": revision,
+                    "mesh_ip": output::some(&mesh_ip),
+                    "address": node.address,
+                    "ingress": node.ingress,
+                    "cordoned": node.cordoned,
+                    "labels": node.labels,
+                    "refusals": refusals,
+                    "disk_percent": disk_percent,
+                    "version": version,
+                })
+            },
+        );
         output::json(&documents.collect());
         return Ok(());
     }
@@ -167,17 +183,18 @@ async fn list(global: &Global) -> Result<()> {
             marks.collect::<Vec<_>>().join(", "),
             status.revision.to_string(),
             node.address,
+            status.mesh_ip,
             labels,
         ]
     });
-    output::table(["NAME", "ROLE", "STATUS", "REVISION", "ADDRESS", "LABELS"], rows);
+    output::table(["NAME", "ROLE", "STATUS", "REVISION", "ADDRESS", "MESH", "LABELS"], rows);
     Ok(())
 }
 
 pub(super) async fn recover(global: &Global) -> Result<()> {
     let directory = global.data_dir()?;
-    let claim = directory.claim()?;
-    claim.check_format()?;
+    let _claim = directory.claim()?;
+    directory.check_format()?;
     zarpa_control::recover(directory.path()).await?;
     output::line(
         "This node is now the cluster's only control node. Start it with `zctl serve`, and let new ones join.",

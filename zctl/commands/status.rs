@@ -8,23 +8,36 @@ use super::Global;
 use crate::output::{self, count};
 
 pub(super) async fn run(global: &Global) -> Result<()> {
-    let StatusReply { node, revision, leader, cluster, version, listeners, routes, apps, role, controllers, removed } =
-        global.client()?.read(async |api| api.status(StatusRequest {}).await).await?;
+    let StatusReply {
+        node,
+        revision,
+        leader,
+        cluster,
+        version,
+        listeners,
+        routes,
+        apps,
+        role,
+        controllers,
+        removed,
+        sealed,
+    } = global.client()?.read(async |api| api.status(StatusRequest {}).await).await?;
     let role = Role::try_from(role).unwrap_or_default().word();
     if global.json {
         output::json(&json!({
-                   "node": node,
-                   "revision": revision,
-                   "leader": leader,
-                   "cluster": cluster,
-                   "version": version,
-                   "listeners": listeners,
-                   "routes": routes,
-                   "apps": apps,
-        "role": role,
-        "controllers": controllers,
-        "removed": removed,
-               }));
+            "node": node,
+            "revision": revision,
+            "leader": leader,
+            "cluster": cluster,
+            "version": version,
+            "listeners": listeners,
+            "routes": routes,
+            "apps": apps,
+            "role": role,
+            "controllers": controllers,
+            "removed": removed,
+            "sealed": sealed,
+        }));
         return Ok(());
     }
     let facts = [
@@ -32,6 +45,7 @@ pub(super) async fn run(global: &Global) -> Result<()> {
             "node",
             format!("{node}, {role}, version {version}{}", if removed { ", removed from the cluster" } else { "" }),
         ),
+        ("sealed", if sealed { "it serves no TLS until `zctl unseal`" } else { "" }.to_owned()),
         ("cluster", cluster),
         ("leader", leader.unwrap_or_else(|| "none".to_owned())),
         (

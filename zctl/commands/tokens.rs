@@ -22,16 +22,19 @@ pub(super) struct Tokens {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make a token, for --project or else for the whole cluster, and print it this once
+    /// Make a token, for --project and perhaps --environment or else for the whole cluster, and print it this once
     Add {
         #[arg(value_parser = name::parse)]
         name: String,
-        /// A viewer reads, a developer also changes routes, and an admin of the cluster does everything
-        #[arg(long, value_parser = ["viewer", "developer", "admin", "owner"], default_value = "developer")]
+        /// A viewer reads, a developer also changes apps and routes, and an admin also lets others in
+        #[arg(long, value_parser = super::users::ROLES, default_value = "developer")]
         role: String,
         /// How long it lasts [default: until it is removed]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         ttl: Option<Duration>,
+        /// Let it do nothing but manage the project's domains
+        #[arg(long)]
+        domains_only: bool,
     },
     /// Revoke a token
     Rm {
@@ -45,10 +48,18 @@ enum Command {
 impl Tokens {
     pub(super) async fn run(self, global: &Global) -> Result<ExitCode> {
         match self.command {
-            Some(Command::Add { name, role, ttl }) => {
+            Some(Command::Add { name, role, ttl, domains_only }) => {
                 let (project, ttl_ms) =
                     (global.project.clone().unwrap_or_default(), ttl.unwrap_or_default().as_millis() as u64);
-                let request = CreateTokenRequest { name, role, project, ttl_ms };
+                let request = CreateTokenRequest {
+                    name,
+                    role,
+                    project,
+                    ttl_ms,
+                    environment: global.environment.clone().unwrap_or_default(),
+                    domains_only,
+                    idempotency_key: crate::client::once().idempotency_key,
+                };
                 let secret =
                     global.client()?.change(Duration::MAX, async |api| api.create_token(request.clone()).await).await?;
                 output::secret(&secret.token, global.json);
@@ -56,7 +67,7 @@ impl Tokens {
             Some(Command::Rm { name, change }) => {
                 let request = RemoveTokenRequest { name, options: change.options() };
                 let outcome = change.send(global, async |api| api.remove_token(request.clone()).await).await?;
-                return change.report(global, None, &outcome, None);
+                return change.report(global, None, &outcome, None).await;
             }
             None => list(global).await?,
         }
@@ -74,14 +85,28 @@ async fn list(global: &Global) -> Result<()> {
     });
     let tokens = tokens.await?.into_iter();
     if global.json {
-        let document = |Token { name, role, project, created_ms, expires_ms, last_used_ms, .. }| {
+        let document = |Token {
+                            name,
+                            role,
+                            project,
+                            environment,
+                            domains_only,
+                            created_ms,
+                            expires_ms,
+                            last_used_ms,
+                            ..
+                        }| {
             let project = Some(project).filter(|project| !project.is_empty());
-            json!({ "name": name, "role": role, "project": project, "created": time(created_ms), "expires": time(expires_ms), "last_used": time(last_used_ms) })
+            json!({ "name": name, "role": role, "project": project, "environment": output::some(&environment), "domains_only": domains_only, "created": time(created_ms), "expires": time(expires_ms), "last_used": time(last_used_ms) })
         };
         output::json(&tokens.map(document).collect());
     } else {
         let when = |ms| time(ms).unwrap_or_else(|| "never".to_owned());
-        let rows = tokens.map(|it| [it.name, it.role, it.project, when(it.expires_ms), when(it.last_used_ms)]);
+        let rows = tokens.map(|it| {
+            let place = format!("{}/{}", it.project, it.environment).trim_end_matches('/').to_owned();
+            let role = if it.domains_only { it.role + " of domains" } else { it.role };
+            [it.name, role, place, when(it.expires_ms), when(it.last_used_ms)]
+        });
         output::table(["NAME", "ROLE", "PROJECT", "EXPIRES", "LAST USED"], rows);
     }
     Ok(())

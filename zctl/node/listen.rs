@@ -3,14 +3,37 @@
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
 
 use anyhow::{Context, Result, anyhow};
-use tokio::net::{UnixListener, UnixSocket};
+use socket2::{Domain, SockAddr, Socket, Type};
 
+use zarpa_kernel::estate::Estate;
 use zarpa_proto::host;
 
 use crate::data_dir::DataDir;
+
+/// A node's listeners: it takes those that it has inherited, and keeps copies for its own successor.
+#[derive(Default)]
+pub(super) struct Sockets {
+    pub(super) inherited: Estate,
+    pub(super) copies: Estate,
+}
+
+impl Sockets {
+    pub(super) fn get<T: From<OwnedFd> + AsFd>(
+        &self,
+        name: &str,
+        open: impl FnOnce() -> Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
+        let inherited = self.inherited.take(name);
+        let sockets = if inherited.is_empty() { open()? } else { inherited };
+        self.copies.put_copies(name, &sockets)?;
+        Ok(sockets)
+    }
+}
 
 /// `copies` sockets on one address, or none where the flag is off.
 pub(super) fn tcp(flag: &str, address: Option<SocketAddr>, copies: usize) -> Result<Vec<TcpListener>> {
@@ -24,6 +47,16 @@ pub(super) fn tcp(flag: &str, address: Option<SocketAddr>, copies: usize) -> Res
         };
         anyhow!("can't listen on {address}: {cause}, or pass another --{flag}")
     })
+}
+
+/// A node does without HTTP/3 if it must.
+pub(super) fn quic(address: SocketAddr, copies: usize) -> Vec<UdpSocket> {
+    let warn = |error: &io::Error| {
+        tracing::warn!(
+            "there is no HTTP/3, since UDP can't be had on {address} ({error}): free it, or pass --http3 off"
+        );
+    };
+    zarpa_edge::bind_quic(address, copies).inspect_err(warn).unwrap_or_default()
 }
 
 /// Where other nodes are to reach the API port; empty if it is off.
@@ -51,10 +84,10 @@ pub(super) fn advertised(api: Option<SocketAddr>, flag: Option<&str>) -> Result<
 /// Whoever can connect has full rights, so the mode is set before anyone can.
 pub(super) fn socket(directory: &DataDir) -> Result<UnixListener> {
     let open = || {
-        let (socket, address) = (UnixSocket::new_stream()?, directory.socket()?);
-        socket.bind(&address.path)?;
+        let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, directory.socket()?);
+        socket.bind(&SockAddr::unix(&address.path)?)?;
         fs::set_permissions(&address.path, Permissions::from_mode(0o600))?;
-        socket.listen(1024)
+        socket.listen(1024).map(|()| OwnedFd::from(socket).into())
     };
     open().with_context(|| format!("can't open the node's socket in {directory}"))
 }

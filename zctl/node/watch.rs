@@ -1,8 +1,10 @@
-//! `serve --file`: applies a manifest at start, and again whenever it has changed and settled.
+//! `serve --file`: applies a manifest at start, and again whenever it or a certificate that it names
+//! has changed and settled.
 //!
 //! The file is polled, which works however it is replaced: written in place, renamed over, or
 //! behind a swapped link. Half of a manifest can be valid, so it must also be closed by its writer.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -36,24 +38,34 @@ pub(crate) struct WatchedFile {
     pub(crate) prune: bool,
 }
 
-/// Differs whenever the content may.
+/// Differs whenever a file's content may.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
+/// The manifest and the certificates that it names, each as it was when last looked at.
+type Stamps = BTreeMap<PathBuf, Stamp>;
+
+fn stamp(path: &Path) -> Stamp {
+    std::fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+}
+
 impl WatchedFile {
-    /// A wrong file stops the start only if the node has nothing else to serve.
-    pub(super) async fn follow(self, control: Arc<Control>, directory: DataDir) -> Result<()> {
+    /// A wrong file stops the start only if the node has nothing else to serve. A successor is the node already, so it
+    /// does not wait for a leader here, and takes the file as changed.
+    pub(super) async fn follow(self, control: Arc<Control>, directory: DataDir, is_successor: bool) -> Result<()> {
         let mut client = Client::new(Destination::Socket(directory));
         let mut writers = Writers::new();
         writers.is_open(&self.path);
-        let stamp = self.stamp();
-        let mut refusal = None;
-        match self.apply(&control, &mut client, true).await {
-            Err(error) if !control.has_routes() => return Err(error),
-            applied => self.report(applied, &mut refusal),
+        let (mut seen, mut refusal) =
+            (Stamps::from([(self.path.clone(), stamp(&self.path).filter(|_| !is_successor))]), None);
+        if !is_successor {
+            match self.apply(&control, &mut client, &mut seen, true).await {
+                Err(error) if !control.has_routes() => return Err(error),
+                applied => self.report(applied, &mut refusal),
+            }
         }
         // On a thread of its own, since reading a large manifest takes a while.
         let runtime = tokio::runtime::Handle::current();
-        let watch = move || runtime.block_on(self.watch(&control, client, writers, stamp, refusal));
+        let watch = move || runtime.block_on(self.watch(&control, client, writers, seen, refusal));
         std::thread::Builder::new().name("watch".to_owned()).spawn(watch)?;
         Ok(())
     }
@@ -63,15 +75,16 @@ impl WatchedFile {
         control: &Control,
         mut client: Client,
         mut writers: Writers,
-        mut seen: Stamp,
+        mut seen: Stamps,
         mut refusal: Option<String>,
     ) {
         let (mut since, mut changed) = (Instant::now(), false);
-        loop {
+        while !control.is_closing() {
             std::thread::sleep(LOOK_EVERY);
-            let (stamp, is_open) = (self.stamp(), writers.is_open(&self.path));
-            if stamp != seen {
-                (seen, since, changed) = (stamp, Instant::now(), true);
+            let (stamps, is_open) =
+                (seen.keys().map(|path| (path.clone(), stamp(path))).collect::<Stamps>(), writers.is_open(&self.path));
+            if stamps != seen {
+                (seen, since, changed) = (stamps, Instant::now(), true);
                 continue;
             }
             let wait = match (changed, &refusal) {
@@ -82,24 +95,24 @@ impl WatchedFile {
             };
             if since.elapsed() >= wait {
                 writers.open = false;
-                self.report(self.apply(control, &mut client, false).await, &mut refusal);
+                self.report(self.apply(control, &mut client, &mut seen, false).await, &mut refusal);
                 (since, changed) = (Instant::now(), false);
             }
         }
     }
 
-    fn stamp(&self) -> Stamp {
-        std::fs::metadata(&self.path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
-    }
-
-    async fn apply(&self, control: &Control, client: &mut Client, starting: bool) -> Result<()> {
-        let stamp = self.stamp();
+    async fn apply(&self, control: &Control, client: &mut Client, seen: &mut Stamps, starting: bool) -> Result<()> {
+        let before = stamp(&self.path);
         let source = Source::read(&self.path, self.limits)?;
-        if self.stamp() != stamp && !starting {
+        if stamp(&self.path) != before && !starting {
             return Ok(());
         }
-        let Loaded { manifest, places, .. } = source.load(&self.scope)?;
-        if manifest.apps.is_empty() && manifest.routes.is_empty() && control.has_routes() {
+        let Loaded { manifest, places, files, .. } = source.load(&self.scope)?;
+        seen.retain(|path, _| *path == self.path || files.contains(path));
+        for path in files {
+            seen.entry(path).or_insert_with_key(|path| stamp(path));
+        }
+        if manifest.apps.is_empty() && manifest.routes.is_empty() && manifest.ports.is_empty() && control.has_routes() {
             bail!("{} declares nothing: to remove everything, use `zctl apply --prune`", self.path.display());
         }
         let outcome = client.apply(manifest, Some(client::once()), self.prune).await?;

@@ -6,25 +6,33 @@ use std::time::Duration;
 use http::header::AUTHORIZATION;
 use http::{HeaderValue, Request, Response};
 use tokio::time::timeout;
-use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
+use tonic::{Code, Status};
 use tower::ServiceExt;
-use zarpa_proto::certificate::{hex, sha256};
-use zarpa_proto::key::Key;
 use zarpa_proto::trust::{NodeCertificate, STALE_HEADER};
+use zarpa_proto::v1::apps_server::AppsServer;
 use zarpa_proto::v1::control_client::ControlClient;
 use zarpa_proto::v1::control_server::ControlServer;
+use zarpa_proto::v1::domains_server::DomainsServer;
+use zarpa_proto::v1::inside_server::InsideServer;
 use zarpa_proto::v1::members_client::MembersClient;
 use zarpa_proto::v1::members_server::MembersServer;
-use zarpa_proto::v1::object::Kind;
+use zarpa_proto::v1::mesh_server::MeshServer;
+use zarpa_proto::v1::operations_server::OperationsServer;
+use zarpa_proto::v1::people_server::PeopleServer;
 use zarpa_proto::v1::raft_server::RaftServer;
+use zarpa_proto::v1::secrets_server::SecretsServer;
 use zarpa_proto::v1::{self, Caller, HeadRequest, Node, Role, WhoAmIRequest};
 
+use super::attempt::Attempt;
 use super::policy::{self, Method, Needs, Place};
-use super::{control, members};
+use super::{apps, control, domains, inside, members, mesh, operations, people, secrets};
+use crate::access::{self, console};
+use crate::lead::Cause;
+use crate::pki::vault::SEALED;
 use crate::raft::{self, NO_QUORUM};
-use crate::{Control, StartError, now_ms};
+use crate::{Control, StartError};
 
 pub(crate) const REMOVED: &str = "this node has been removed from the cluster";
 /// Says that a forwarded call came in on the forwarding node's own socket.
@@ -52,7 +60,14 @@ impl Gate {
         let reflection =
             || tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(v1::DESCRIPTORS);
         let mut services = Routes::new(ControlServer::new(control::Service(control.clone())))
+            .add_service(AppsServer::new(apps::Service(control.clone())))
+            .add_service(DomainsServer::new(domains::Service(control.clone())))
             .add_service(MembersServer::new(members::Service(control.clone())))
+            .add_service(MeshServer::new(mesh::Service(control.clone())))
+            .add_service(PeopleServer::new(people::Service(control.clone())))
+            .add_service(SecretsServer::new(secrets::Service(control.clone())))
+            .add_service(InsideServer::new(inside::Service(control.clone())))
+            .add_service(OperationsServer::new(operations::Service(control.clone())))
             .add_service(tonic_health::server::health_reporter().1)
             .add_service(reflection().build_v1().expect("our own descriptors are valid"))
             .add_service(reflection().build_v1alpha().expect("our own descriptors are valid"));
@@ -102,45 +117,80 @@ impl Gate {
             let leader =
                 if matches!(origin, Origin::Node(_)) { None } else { self.control.following.await_leader().await };
             if let Some(leader) = leader.filter(|leader| leader.id != self.control.node().id) {
-                return self.forward(&leader, request).await;
+                return self.forward(&leader, method, request).await;
             }
             stale = self.control.leading().is_err();
             if stale && (method.place == Place::Leader || matches!(origin, Origin::Node(_))) {
                 return Err(self.no_leader());
             }
         }
-        if let Needs::InProject(_) | Needs::InCluster(_) = method.needs {
+        let (mut actor, attempt) = (None, Attempt::default());
+        if method.is_deed() {
+            request = attempt.watch(request);
+        }
+        if method.needs.is_for_users() {
             let caller = self.identify(origin, request.headers().get(AUTHORIZATION).cloned()).await?;
-            method.needs.admit(&caller)?;
-            request.extensions_mut().insert(caller);
+            let actor = actor.insert(caller.name.clone());
+            match method.needs.admit(caller) {
+                Ok(rights) => drop(request.extensions_mut().insert(rights)),
+                Err(status) => {
+                    Attempt::read(request).await;
+                    self.audit(method, actor, &attempt, &status);
+                    return Err(status);
+                }
+            }
         }
         stale = stale || !self.is_current(method).await;
 
         let Ok(mut response) = self.services.clone().oneshot(request).await;
+        if let Some((actor, status)) = actor.zip(Status::from_header_map(response.headers())) {
+            self.audit(method, &actor, &attempt, &status);
+        }
         if stale {
             response.headers_mut().insert(STALE_HEADER, HeaderValue::from_static("1"));
         }
         Ok(response)
     }
 
+    /// For a call that has got no further than to an error.
+    fn audit(&self, method: &Method, actor: &str, attempt: &Attempt, status: &Status) {
+        let outcome = match status.code() {
+            Code::Ok | Code::Unavailable => return,
+            Code::PermissionDenied => "denied",
+            _ => "refused",
+        };
+        if let Some(leader) = self.control.leading().ok().filter(|_| method.is_deed()) {
+            let action = method.name.rsplit('/').next().unwrap_or_default();
+            let (mut cause, (place, object)) = (Cause::new(actor, ""), attempt.aim(method).unwrap_or_default());
+            cause.place = place;
+            leader.audit_later(&cause, action, &object, (outcome, status.message()));
+        }
+    }
+
     fn no_leader(&self) -> Status {
         if self.control.following.link.borrow().removed {
             Status::permission_denied(REMOVED)
+        } else if self.control.is_sealed() {
+            Status::unavailable(SEALED)
+        } else if let Some(fault) = &self.control.store_fault {
+            Status::unavailable(format!("{NO_QUORUM}; {fault}"))
         } else {
             Status::unavailable(NO_QUORUM)
         }
     }
 
     /// The caller's token, or word that it was this node's socket, goes along.
-    async fn forward(&self, leader: &Node, request: Request<Body>) -> Result<Response<Body>, Status> {
+    async fn forward(&self, leader: &Node, method: &Method, request: Request<Body>) -> Result<Response<Body>, Status> {
         let (mut parts, body) = request.into_parts();
         parts.extensions.clear();
         parts.headers.remove(http::header::HOST);
         let mut link = self.control.following.link.subscribe();
         let lost =
             Status::unavailable(format!("the leader, {}, stopped answering, so the outcome is unknown", leader.name));
+        let channel =
+            if method.is_visit() { self.control.peers.apart(leader) } else { self.control.peers.channel(leader) };
         tokio::select! {
-            response = self.control.peers.channel(leader).oneshot(Request::from_parts(parts, body)) => response.map_err(|_| lost),
+            response = channel.oneshot(Request::from_parts(parts, body)) => response.map_err(|_| lost),
             _ = link.wait_for(|link| link.leader.as_ref().is_none_or(|now| now.id != leader.id)) => Err(lost),
         }
     }
@@ -168,24 +218,11 @@ impl Gate {
             return Ok(asked.map_err(|_| self.no_leader())??.into_inner());
         }
         let state = control.core.as_ref().ok_or_else(|| self.no_leader())?.applied.state();
-        let (scheme, secret) =
-            authorization.to_str().ok().and_then(|value| value.split_once(' ')).ok_or_else(invalid)?;
-        match state.get(&Key::of(Key::TOKENS, &hex(&sha256(secret.trim().as_bytes())))) {
-            Some(Kind::Token(token))
-                if scheme.eq_ignore_ascii_case("bearer") && !(1..now_ms()).contains(&token.expires_ms) =>
-            {
-                if let Ok(leader) = control.leading() {
-                    leader.record_use(token).await;
-                }
-                Ok(Caller {
-                    name: format!("token:{}", token.name),
-                    role: token.role.clone(),
-                    project: token.project.clone(),
-                    ..Caller::default()
-                })
-            }
-            _ => Err(invalid()),
+        let token = access::find_token(&state, authorization.as_bytes()).ok_or_else(invalid)?;
+        if let Ok(leader) = control.leading() {
+            leader.record_use(token).await;
         }
+        access::bearer(&state, token).ok_or_else(invalid)
     }
 
     /// Whether a read will show every acknowledged write. It waits a moment to make that so.
@@ -214,15 +251,4 @@ impl Gate {
             _ => true,
         }
     }
-}
-
-/// Whoever has a node's socket has that node's files, and gets no more than those would give: a
-/// worker must not be able to make itself a control node, nor one without keys to steer traffic.
-fn console(node: &Node) -> Caller {
-    let role = match node.role() {
-        Role::Control => "admin",
-        Role::Worker if node.ingress => "developer",
-        Role::Worker => "viewer",
-    };
-    Caller { name: format!("node:{}", node.name), role: role.to_owned(), ..Caller::default() }
 }

@@ -7,14 +7,20 @@ use zarpa_proto::trust::NodeCertificate;
 use zarpa_proto::v1::{self, Node, members_server};
 
 use super::REMOVED;
+use super::call::Reply;
 use crate::follow::Updates;
+use crate::pki::Seal;
+use crate::pki::vault::SEALED;
+use crate::visits::Frames;
 use crate::{Control, lead};
-
-type Reply<T> = Result<Response<T>, Status>;
 
 pub(super) struct Service(pub(super) Arc<Control>);
 
 impl Service {
+    fn seal(&self) -> Result<Arc<Seal>, Status> {
+        self.0.credentials.seal().ok_or_else(|| Status::unavailable(SEALED))
+    }
+
     /// The caller as the cluster knows it, whatever its certificate says of its role.
     fn member<T>(&self, request: &Request<T>) -> Result<Node, Status> {
         let certificate = request.extensions().get::<NodeCertificate>();
@@ -48,6 +54,55 @@ impl members_server::Members for Service {
         let core = self.0.core.as_ref().ok_or_else(|| Status::unavailable("this is a worker"))?;
         core.confirm().await?;
         Ok(Response::new(v1::HeadReply { revision: core.applied.state().revision() }))
+    }
+
+    async fn demand(&self, request: Request<v1::DemandRequest>) -> Reply<v1::DemandReply> {
+        if !self.member(&request)?.ingress {
+            return Err(Status::permission_denied("a node without ingress has no handshakes"));
+        }
+        self.0.leading()?.demand(&request.get_ref().host).await.map(|()| Response::new(v1::DemandReply {}))
+    }
+
+    async fn tell(&self, request: Request<v1::Answer>) -> Reply<v1::TellReply> {
+        self.0.leading()?.take_answer(self.member(&request)?.id, request.into_inner());
+        Ok(Response::new(v1::TellReply {}))
+    }
+
+    async fn call(&self, request: Request<v1::MeshCall>) -> Reply<v1::CallReply> {
+        self.0.leading()?.pass_on(self.member(&request)?.id, request.into_inner());
+        Ok(Response::new(v1::CallReply {}))
+    }
+
+    async fn spend(&self, request: Request<v1::Spending>) -> Reply<v1::SpendReply> {
+        if let Node { id, ingress: true, .. } = self.member(&request)? {
+            self.0.leading()?.take_spending(id, request.into_inner());
+        }
+        Ok(Response::new(v1::SpendReply {}))
+    }
+
+    async fn pull_login(&self, request: Request<v1::PullLoginRequest>) -> Reply<v1::Registry> {
+        self.0.leading()?.pull_login(&self.member(&request)?.name, request.get_ref()).map(Response::new)
+    }
+
+    async fn pull_secrets(&self, request: Request<v1::PullLoginRequest>) -> Reply<v1::Variables> {
+        lead::variables(&self.0.state(), &*self.seal()?, &self.member(&request)?.name, request.get_ref())
+            .map(Response::new)
+    }
+
+    async fn get_data_key(&self, request: Request<v1::GetDataKeyRequest>) -> Reply<v1::DataKey> {
+        self.member(&request)?;
+        Ok(Response::new(v1::DataKey { key: self.seal()?.data_key() }))
+    }
+
+    type TunnelStream = Frames;
+
+    async fn tunnel(&self, request: Request<Streaming<v1::Frame>>) -> Reply<Frames> {
+        let (node, mut frames) = (self.member(&request)?.id, request.into_inner());
+        let joined = match frames.message().await?.and_then(|first| first.kind) {
+            Some(v1::frame::Kind::Errand(errand)) => self.0.leading()?.visits.join(node, errand, Box::pin(frames)),
+            _ => None,
+        };
+        joined.map(Response::new).ok_or_else(|| Status::not_found("nobody waits for this visit"))
     }
 
     async fn probe(&self, request: Request<v1::ProbeRequest>) -> Reply<v1::ProbeReply> {

@@ -3,12 +3,12 @@
 use prost_reflect::{FieldDescriptor, Kind};
 use serde_json::{Map, Value, json};
 
-use super::policy::METHODS;
+use super::policy::{METHODS, Method};
 use super::rest::descriptor;
 
 pub(super) fn document() -> Value {
     let (mut paths, mut schemas) = (json!({}), Map::new());
-    for method in METHODS {
+    for method @ Method { needs, .. } in METHODS {
         let (Some((verb, path)), Some(method)) = (method.rest.split_once(' '), descriptor(method)) else { continue };
         let mut content =
             |message| json!({ "application/json": { "schema": schema(Kind::Message(message), &mut schemas) } });
@@ -28,6 +28,9 @@ pub(super) fn document() -> Value {
                 .collect();
         } else {
             operation["requestBody"] = json!({ "content": content(method.input()) });
+        }
+        if !needs.is_for_users() {
+            operation["security"] = json!([]);
         }
         paths[path][verb.to_lowercase()] = operation;
     }

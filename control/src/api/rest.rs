@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use bytes::{Buf, Bytes};
-use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, TE};
+use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, TE};
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use prost::Message;
@@ -14,13 +14,15 @@ use tonic::{Code, Status};
 use zarpa_proto::trust::STALE_HEADER;
 
 use super::gate::{Gate, Origin};
-use super::openapi;
 use super::policy::{METHODS, Method};
+use super::{dashboard, openapi};
 
 /// What one gRPC message can hold.
 const MAX_BODY: usize = 4 << 20;
+/// From somebody who has shown no token.
+const MAX_OPEN_BODY: usize = 16 << 10;
 
-pub(super) static DESCRIPTORS: LazyLock<DescriptorPool> =
+pub(crate) static DESCRIPTORS: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(zarpa_proto::v1::DESCRIPTORS).expect("our own descriptors are valid"));
 
 pub(super) fn descriptor(method: &Method) -> Option<MethodDescriptor> {
@@ -30,7 +32,10 @@ pub(super) fn descriptor(method: &Method) -> Option<MethodDescriptor> {
 
 pub(super) async fn call(gate: &Gate, origin: &Origin, request: Request<Body>) -> Response<Body> {
     translate(gate, origin, request).await.unwrap_or_else(|status| {
+        let wait =
+            status.metadata().get(RETRY_AFTER.as_str()).and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
         let code = match status.code() {
+            _ if wait.is_some() => StatusCode::TOO_MANY_REQUESTS,
             Code::InvalidArgument => StatusCode::BAD_REQUEST,
             Code::Unauthenticated => StatusCode::UNAUTHORIZED,
             Code::PermissionDenied => StatusCode::FORBIDDEN,
@@ -41,7 +46,9 @@ pub(super) async fn call(gate: &Gate, origin: &Origin, request: Request<Body>) -
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        respond(code, &json!({ "code": status.code() as i32, "message": status.message() }))
+        let mut response = respond(code, &json!({ "code": status.code() as i32, "message": status.message() }));
+        response.headers_mut().extend(wait.map(|wait| (RETRY_AFTER, wait)));
+        response
     })
 }
 
@@ -51,17 +58,20 @@ async fn translate(gate: &Gate, origin: &Origin, request: Request<Body>) -> Resu
     if ["GET /openapi.json", "GET /v1/openapi.json"].contains(&asked.as_str()) {
         return Ok(respond(StatusCode::OK, &openapi::document()));
     }
+    if let Some(page) = dashboard::file(&asked) {
+        return Ok(page);
+    }
     let method =
-        METHODS.iter().find(|method| method.rest == asked).and_then(|method| Some((method.name, descriptor(method)?)));
-    let (name, method) =
+        METHODS.iter().find(|method| method.rest == asked).and_then(|method| Some((method, descriptor(method)?)));
+    let (Method { name, needs, .. }, method) =
         method.ok_or_else(|| Status::not_found("there is no such method: /openapi.json lists them"))?;
-    if matches!(origin, Origin::User) && !head.headers.contains_key(AUTHORIZATION) {
+    if needs.is_for_users() && matches!(origin, Origin::User) && !head.headers.contains_key(AUTHORIZATION) {
         return Err(Status::unauthenticated("this needs an Authorization header with a bearer token"));
     }
-    let body = Limited::new(body, MAX_BODY)
+    let body = Limited::new(body, if needs.is_for_users() { MAX_BODY } else { MAX_OPEN_BODY })
         .collect()
         .await
-        .map_err(|_| Status::out_of_range("the body is over 4 MiB, or was cut short"))?;
+        .map_err(|_| Status::out_of_range("the body is over 4 MiB, for a login 16 KiB, or was cut short"))?;
     let message = parse(method.input(), &body.to_bytes(), head.uri.query().unwrap_or_default())?.encode_to_vec();
 
     let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
@@ -98,9 +108,16 @@ fn parse(input: MessageDescriptor, body: &[u8], query: &str) -> Result<DynamicMe
     let mut fields: serde_json::Map<_, _> =
         if body.is_empty() { Default::default() } else { serde_json::from_slice(body).map_err(invalid)? };
     for (name, value) in form_urlencoded::parse(query.as_bytes()) {
-        let flag =
-            input.get_field_by_name(&name).filter(|field| field.kind() == Kind::Bool).and_then(|_| value.parse().ok());
-        fields.insert(name.into(), flag.map_or_else(|| value.into(), Value::Bool));
+        let field = input.get_field_by_name(&name);
+        let flag = field.as_ref().filter(|field| field.kind() == Kind::Bool).and_then(|_| value.parse().ok());
+        let value = flag.map_or_else(|| value.into(), Value::Bool);
+        match fields
+            .entry(name)
+            .or_insert_with(|| if field.is_some_and(|it| it.is_list()) { json!([]) } else { Value::Null })
+        {
+            Value::Array(items) => items.push(value),
+            single => *single = value,
+        }
     }
     DynamicMessage::deserialize(input, Value::Object(fields)).map_err(invalid)
 }
@@ -112,15 +129,20 @@ fn render(output: MessageDescriptor, mut frames: Bytes) -> Result<Value, Box<dyn
         let length = frames.try_get_u32()? as usize;
         message.merge(frames.split_to(length.min(frames.len())))?;
     }
+    Ok(to_json(&message)?)
+}
+
+pub(crate) fn to_json(message: &DynamicMessage) -> serde_json::Result<Value> {
     let options =
         SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false).stringify_64_bit_integers(false);
-    Ok(message.serialize_with_options(serde_json::value::Serializer, &options)?)
+    message.serialize_with_options(serde_json::value::Serializer, &options)
 }
 
 fn respond(code: StatusCode, document: &Value) -> Response<Body> {
     let mut response = Response::new(Body::new(Full::new(Bytes::from(format!("{document}\n")))));
     *response.status_mut() = code;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     if code == StatusCode::SERVICE_UNAVAILABLE {
         response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }

@@ -7,14 +7,18 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use prost::Message;
+use tokio_util::task::TaskTracker;
+use zarpa_kernel::files;
 use zarpa_proto::parts;
 use zarpa_proto::v1::Delta;
 
+use crate::StartError;
+use crate::pki::Seal;
 use crate::state::State;
-use crate::{StartError, files};
 
 /// Ends in the format's version.
 const MAGIC: &[u8] = b"zarpa served 1\n";
@@ -31,40 +35,58 @@ pub(super) struct Journal {
     /// Nothing may be appended until there is a new base.
     is_torn: bool,
     compaction: Option<JoinHandle<io::Result<()>>>,
+    /// Lets others wait for that.
+    pub(super) compactions: TaskTracker,
+    /// Present where no key may be on disk in the clear.
+    pub(super) seal: Option<Arc<Seal>>,
+}
+
+/// The state, and whether the journal ends as it should. `None` if the base is damaged.
+pub(super) fn read(directory: &Path) -> Result<Option<(State, bool)>, StartError> {
+    let read = |name| match fs::read(directory.join(name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        bytes => bytes.map(Some).map_err(|error| StartError::File(directory.join(name), error)),
+    };
+    let Some(base) = read(BASE)? else { return Ok(Some((State::default(), true))) };
+    let Some(mut state) = read_base(&base) else { return Ok(None) };
+    let mut tidy = true;
+    for name in [RETIRED, JOURNAL] {
+        let bytes = read(name)?;
+        let mut rest = bytes.as_deref().unwrap_or_default();
+        while let Some(delta) = next_record(&mut rest) {
+            if delta.revision > state.revision() {
+                state.apply(&delta);
+            }
+        }
+        tidy &= bytes.is_none() || (name == JOURNAL && rest.is_empty());
+        if !rest.is_empty() {
+            break;
+        }
+    }
+    Ok(Some((state, tidy)))
 }
 
 impl Journal {
     /// Files that are damaged are set aside, and the state is then empty.
     pub(super) fn open(directory: &Path) -> Result<(Self, State), StartError> {
-        let mut journal = Self { directory: directory.into(), file: None, is_torn: false, compaction: None };
-        let failed = |error| StartError::File(directory.join(BASE), error);
-        let read = |name| match fs::read(directory.join(name)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            bytes => bytes.map(Some),
-        };
-        let Some(base) = read(BASE).map_err(failed)? else { return Ok((journal, State::default())) };
-        let Some(mut state) = read_base(&base) else {
+        let (base, found) = (directory.join(BASE), read(directory)?);
+        if found.is_none() {
             tracing::error!("{BASE} is damaged: it is set aside as {BASE}.corrupt, and will be fetched again");
-            fs::rename(directory.join(BASE), directory.join(BASE).with_added_extension("corrupt")).map_err(failed)?;
-            return Ok((journal, State::default()));
-        };
-        let mut tidy = true;
-        for name in [RETIRED, JOURNAL] {
-            let bytes = read(name).map_err(failed)?;
-            let mut rest = bytes.as_deref().unwrap_or_default();
-            while let Some(delta) = next_record(&mut rest) {
-                if delta.revision > state.revision() {
-                    state.apply(&delta);
-                }
-            }
-            tidy &= bytes.is_none() || (name == JOURNAL && rest.is_empty());
-            if !rest.is_empty() {
-                break;
-            }
+            fs::rename(&base, base.with_added_extension("corrupt")).map_err(|error| StartError::File(base, error))?;
         }
         // Nothing is written yet, so that a node starts on a full disk too.
-        journal.is_torn = !tidy;
-        Ok((journal, state))
+        let (state, tidy) = found.unwrap_or((State::default(), true));
+        Ok((
+            Self {
+                directory: directory.into(),
+                file: None,
+                is_torn: !tidy,
+                compaction: None,
+                compactions: TaskTracker::new(),
+                seal: None,
+            },
+            state,
+        ))
     }
 
     /// `after` is the state with `delta` applied.
@@ -81,7 +103,7 @@ impl Journal {
                 file
             }
         };
-        file.write_all(&record(delta))?;
+        file.write_all(&self.seal.as_ref().map_or_else(|| record(delta), |seal| record(&closed(delta.clone(), seal))))?;
         file.sync_data()?;
 
         let size = file.metadata()?.len();
@@ -91,9 +113,13 @@ impl Journal {
         }
         self.finish_compaction()?;
         fs::rename(path, self.directory.join(RETIRED))?;
-        let (directory, state) = (self.directory.clone(), after.clone());
-        let compact =
-            move || write_base(&directory.join(BASE), &state).and_then(|()| fs::remove_file(directory.join(RETIRED)));
+        let (directory, state, seal) = (self.directory.clone(), after.clone(), self.seal.clone());
+        let compacting = self.compactions.token();
+        let compact = move || {
+            let _compacting = compacting;
+            write_base(&directory.join(BASE), &state, seal.as_deref())
+                .and_then(|()| fs::remove_file(directory.join(RETIRED)))
+        };
         self.compaction = Some(std::thread::Builder::new().name("compact".to_owned()).spawn(compact)?);
         Ok(())
     }
@@ -102,7 +128,7 @@ impl Journal {
     pub(super) fn replace(&mut self, state: &State) -> io::Result<()> {
         let _ = self.finish_compaction();
         let next = self.directory.join(BASE).with_added_extension("next");
-        write_base(&next, state)?;
+        write_base(&next, state, self.seal.as_deref())?;
         self.file = None;
         for name in [JOURNAL, RETIRED] {
             match fs::remove_file(self.directory.join(name)) {
@@ -120,9 +146,14 @@ impl Journal {
     }
 }
 
-fn write_base(path: &Path, state: &State) -> io::Result<()> {
+fn closed(mut delta: Delta, seal: &Seal) -> Delta {
+    delta.put.iter_mut().filter_map(|object| object.kind.as_mut()).for_each(|object| seal.close(object));
+    delta
+}
+
+fn write_base(path: &Path, state: &State, seal: Option<&Seal>) -> io::Result<()> {
     let mut bytes = MAGIC.to_vec();
-    parts::split_delta(state.everything())
+    parts::split_delta(seal.into_iter().fold(state.everything(), closed))
         .iter()
         .chain([&Delta::default()])
         .for_each(|part| bytes.extend(record(part)));

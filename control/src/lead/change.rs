@@ -4,19 +4,22 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::select_ok;
 use prost::Message;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 use zarpa_proto::key::Key;
 use zarpa_proto::units::MAX_DURATION;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{App, Change, ChangeOptions, Event, Outcome, Problem, Receipt, Revision, Verdict};
+use zarpa_proto::v1::{App, Change, ChangeOptions, Event, Node, Outcome, Pending, Problem, Receipt, Revision, Verdict};
 
 use super::members::probe;
-use super::transaction::Transaction;
-use super::{Cause, Leader};
-use crate::plan::{self, Plan, Proposal};
-use crate::state::Owner;
+use super::transaction::{COMMANDS, Transaction};
+use super::{Cause, Leader, audit};
+use crate::access::{Place, Rights};
+use crate::follow::without_losses;
+use crate::plan::{self, Author, Plan, Proposal};
+use crate::state::State;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const RECHECK_AFTER: Duration = Duration::from_millis(250);
@@ -31,11 +34,26 @@ pub(crate) struct Order {
     pub(crate) command: &'static str,
     pub(crate) cause: Cause,
     pub(crate) options: ChangeOptions,
+    pub(crate) rights: Rights,
     /// Of all that was asked for, to tell a retry from another use of its idempotency key.
     pub(crate) request_hash: Vec<u8>,
 }
 
 impl Order {
+    pub(crate) fn within(mut self, place: Place) -> Self {
+        self.cause.place = place;
+        self
+    }
+
+    /// What an earlier try of this order did, if one was stored.
+    pub(super) fn receipt<'a>(&self, state: &'a State) -> Result<Option<&'a Receipt>, Status> {
+        match state.get(&Key::receipt(&self.cause.correlation)) {
+            Some(Kind::Receipt(receipt)) if receipt.request_hash == self.request_hash => Ok(Some(receipt)),
+            Some(_) => Err(Status::already_exists("this idempotency key was used for another request")),
+            None => Ok(None),
+        }
+    }
+
     fn timeout(&self) -> Duration {
         Some(Duration::from_millis(self.options.timeout_ms))
             .filter(|it| !it.is_zero())
@@ -63,22 +81,26 @@ impl Leader {
         let correlation_id = order.cause.correlation.clone();
         let mut outcome =
             Outcome { revision: state.revision(), cluster: state.cluster_name(), correlation_id, ..Outcome::default() };
-        let judged = match (state.get(&Key::receipt(&outcome.correlation_id)), options.if_revision) {
-            (Some(Kind::Receipt(receipt)), _) if receipt.request_hash == order.request_hash => {
+        let judged = match (order.receipt(&state)?, options.if_revision) {
+            (Some(receipt), _) => {
                 outcome.revision = receipt.revision;
                 Ok(receipt.changes.clone())
             }
-            (Some(_), _) => return Err(Status::already_exists("this idempotency key was used for another request")),
-            (_, Some(wanted)) if wanted != state.revision() => refuse(format!(
+            (_, Some(wanted)) if !(state.checkpoint(COMMANDS)..=state.revision()).contains(&wanted) => refuse(format!(
                 "the cluster is at revision {}, not {wanted}: `zctl history` shows what changed",
                 state.revision()
             )),
-            _ => tokio::task::block_in_place(|| judge(&mut transaction)),
+            _ => crate::blocking(|| judge(&mut transaction)).await,
         };
         outcome.set_verdict(if judged.is_ok() { Verdict::Valid } else { Verdict::Invalid });
         match judged {
-            Ok(changes) => outcome.changes = changes,
-            Err(problems) => return Ok(Outcome { problems, ..outcome }),
+            Ok(changes) => (outcome.changes, outcome.warnings) = (changes, std::mem::take(&mut transaction.warnings)),
+            Err(problems) => {
+                if let Some(first) = problems.first().filter(|_| !options.dry_run) {
+                    self.audit_later(&order.cause, order.command, &first.place, ("refused", &first.message));
+                }
+                return Ok(Outcome { problems, ..outcome });
+            }
         }
         let mut phases = Phases { outcome, last: started };
         phases.end("validate");
@@ -86,24 +108,34 @@ impl Leader {
             return Ok(phases.outcome);
         }
 
+        // What a repeated order was about is no longer known, so it is told of all that it may see.
+        let (sees_all, is_new) = (order.rights.reaches("", ""), order.receipt(&state)?.is_none());
+        let subjects = (is_new || !sees_all).then(|| std::mem::take(&mut transaction.subjects));
         let mut committed = None;
         if transaction.is_empty() {
             drop(transaction);
         } else {
             let outcome = &mut phases.outcome;
             outcome.revision = transaction.revision();
+            transaction.audit(order.command, &audit::summary(&outcome.changes));
             if !options.idempotency_key.is_empty() {
                 transaction.put(Kind::Receipt(Receipt {
                     correlation_id: outcome.correlation_id.clone(),
                     request_hash: order.request_hash.clone(),
                     revision: outcome.revision,
                     changes: outcome.changes.iter().take(MAX_CHANGES_KEPT).cloned().collect(),
+                    salt: Vec::new(),
                 }));
             }
             committed = Some(transaction.commit().await?).filter(|_| outcome.revision > state.revision());
             phases.end("commit");
         }
-        let nodes = self.await_nodes(phases.outcome.revision, order.timeout()).await?;
+        let mut nodes = self.await_nodes(phases.outcome.revision, subjects.as_ref(), order.timeout()).await?;
+        if !sees_all {
+            // The list of what a node would lose names other projects' routes.
+            let refusals = nodes.iter_mut().flat_map(|node| &mut node.refusals);
+            refusals.for_each(|refusal| refusal.truncate(without_losses(refusal).len()));
+        }
         phases.end("deliver");
         if let Some(cause) = committed {
             let answers = nodes.iter().map(|node| format!("{} {}", node.name, node.status)).take(MAX_CHANGES_KEPT);
@@ -128,16 +160,18 @@ impl Leader {
             let (revision, cluster, verdict) = (state.revision(), state.cluster_name(), Verdict::Inconclusive.into());
             return Ok(Outcome { verdict, revision, cluster, problems: vec![problem], ..Outcome::default() });
         }
-        self.change(order, |transaction| {
-            let plan = plan::plan(&transaction.state, proposal)?;
-            if !plan.changes.is_empty() {
-                keep_history(transaction, order.command, &plan);
-                plan.delta.removed.iter().for_each(|key| transaction.remove(&key.as_str().into()));
-                plan.delta.put.into_iter().filter_map(|object| object.kind).for_each(|object| transaction.put(object));
-            }
-            Ok(plan.changes)
-        })
-        .await
+        let reach = proposal.reach();
+        let mut pending = None;
+        let outcome = self.change(order, |transaction| {
+            let (changes, begun) = enact(transaction, order, proposal)?;
+            pending = Some(begun);
+            Ok(changes)
+        });
+        let outcome = outcome.await?;
+        // A repeat of a stored order is not planned again.
+        let pending =
+            pending.unwrap_or_else(|| plan::pending_from(&self.core().applied.state(), &outcome, reach.as_deref()));
+        Ok(Outcome { pending, ..outcome })
     }
 
     /// An app that is newly bound to another node is only valid if that node's gateway can be
@@ -148,11 +182,16 @@ impl Leader {
                 (&manifest.project, &manifest.environment, &manifest.name, &manifest.apps[..])
             }
             Proposal::AddRoute { route, app } => (&route.project, &route.environment, &route.host, app.as_slice()),
-            Proposal::RemoveRoute(_) | Proposal::Revert(_) => return Ok(()),
+            _ => return Ok(()),
         };
         let state = self.core().applied.state();
         let is_new = |app: &&App| !matches!(state.get(&Key::app(project, environment, &app.name)), Some(Kind::App(old)) if old.node == app.node);
-        let names: BTreeSet<_> = apps.iter().filter(is_new).map(|app| app.node.trim().to_ascii_lowercase()).collect();
+        let names: BTreeSet<_> = apps
+            .iter()
+            .filter(|app| !app.is_managed())
+            .filter(is_new)
+            .map(|app| app.node.trim().to_ascii_lowercase())
+            .collect();
         let (source, ticket) = (format!("{project}/{environment}/{source}"), fastrand::u64(..));
         if !order.options.dry_run {
             self.proposals.lock().insert(source.clone(), ticket);
@@ -161,7 +200,7 @@ impl Leader {
         'nodes: for node in
             names.iter().filter_map(|name| state.node(name)).filter(|node| node.id != self.control.node().id)
         {
-            while let Err(error) = probe(&node.address).await {
+            while let Err(error) = self.probe_gateway(node).await {
                 let overtaken = !order.options.dry_run && self.proposals.lock().get(&source) != Some(&ticket);
                 if overtaken || Instant::now() + RECHECK_AFTER >= until {
                     let why = if overtaken { "a newer proposal came" } else { "the time ran out" };
@@ -178,6 +217,45 @@ impl Leader {
         self.proposals.lock().retain(|_, latest| *latest != ticket);
         checked
     }
+
+    /// Wherever this node's edge would try it now. A node that has just joined comes onto the mesh within a moment.
+    async fn probe_gateway(&self, node: &Node) -> Result<(), String> {
+        let state = self.core().applied.state();
+        let on_mesh = |name| state.node(name)?.mesh_gateway(state.cluster().mesh_net());
+        let on_mesh = on_mesh(&self.control.node().name).and(on_mesh(&node.name)).map(|at| at.to_string());
+        select_ok(on_mesh.iter().chain([&node.address]).map(|address| Box::pin(probe(address)))).await.map(drop)
+    }
+}
+
+/// Plans it into the transaction. Returns what that changes, and what goes on afterwards.
+pub(super) fn enact(
+    transaction: &mut Transaction<'_>,
+    order: &Order,
+    proposal: Proposal,
+) -> Result<(Vec<Change>, Vec<Pending>), Vec<Problem>> {
+    let (is_setting, state) = (matches!(proposal, Proposal::ClusterDomain(_)), transaction.state.clone());
+    let (Cause { actor, correlation, .. }, trust) = (order.cause.clone(), order.rights.trust());
+    let grounds = transaction.leader.control.grounds(&state);
+    let plan = plan::plan(
+        &state,
+        proposal,
+        Author { actor, correlation, patience_ms: order.options.timeout_ms, trust, grounds },
+    )?;
+    let mut denied = plan::needing_admin(&state, &plan.delta, trust);
+    denied.extend(plan::leaving_environment(&state, &plan.delta, &order.rights.caller.environment));
+    if !denied.is_empty() {
+        return Err(denied);
+    }
+    match &plan.changes[..] {
+        [] => {}
+        _ if is_setting => _ = transaction.record("settings.changed", "cluster domain", ""),
+        changes if changes.iter().any(|it| it.kind != "deployment") => keep_history(transaction, order.command, &plan),
+        changes => changes.iter().for_each(|it| _ = transaction.record("app.updated", &it.name, order.command)),
+    }
+    transaction.take_in(plan.delta);
+    transaction.subjects = plan.subjects;
+    transaction.warnings.extend(plan.warnings);
+    Ok((plan.changes, plan.pending))
 }
 
 fn keep_history(transaction: &mut Transaction<'_>, command: &str, plan: &Plan) {
@@ -189,10 +267,7 @@ fn keep_history(transaction: &mut Transaction<'_>, command: &str, plan: &Plan) {
             size <= MAX_UNDO_SIZE
         })
         .collect();
-    let put = plan.delta.put.iter().filter_map(|object| object.kind.as_ref());
-    let removed = plan.delta.removed.iter().filter_map(|key| state.get(&key.as_str().into()));
-    let (project, environment) =
-        put.chain(removed).find_map(Owner::of).map(|it| (it.project, it.environment)).unwrap_or_default();
+    let Place { project, environment } = transaction.cause.place.clone();
 
     let named = plan
         .changes

@@ -6,9 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 use tonic::Status;
-use zarpa_proto::key::Key;
 use zarpa_proto::v1::Event;
-use zarpa_proto::v1::object::Kind;
 
 use super::Leader;
 
@@ -23,6 +21,7 @@ const EVERYTHING: &str = "";
 enum Controller {
     Voters,
     Expiry,
+    TicketKeys,
 }
 
 impl Controller {
@@ -30,6 +29,7 @@ impl Controller {
         match self {
             Self::Voters => "voters",
             Self::Expiry => "expiry",
+            Self::TicketKeys => "tickets",
         }
     }
 
@@ -46,6 +46,7 @@ impl Controller {
         match self {
             Self::Voters => leader.settle_voters().await,
             Self::Expiry => leader.expire().await,
+            Self::TicketKeys => leader.rotate_ticket_keys().await.map(Some),
         }
     }
 }
@@ -83,7 +84,8 @@ impl Queue {
 }
 
 pub(super) fn start(leader: &Arc<Leader>) {
-    for controller in [Controller::Voters, Controller::Expiry] {
+    leader.spawn(leader.clone().keep_lists());
+    for controller in [Controller::Voters, Controller::Expiry, Controller::TicketKeys] {
         leader.readiness.lock().insert(controller.name().to_owned(), "starting".to_owned());
         leader.spawn(run(leader.clone(), controller));
     }
@@ -91,10 +93,7 @@ pub(super) fn start(leader: &Arc<Leader>) {
 
 async fn run(leader: Arc<Leader>, controller: Controller) {
     let (name, mut states) = (controller.name(), leader.core().applied.latest.subscribe());
-    let mut seen = match states.borrow().get(&Key::checkpoint(name)) {
-        Some(Kind::Checkpoint(checkpoint)) => checkpoint.event,
-        _ => 0,
-    };
+    let mut seen = states.borrow().checkpoint(name);
     let mut queue = Queue::default();
     queue.add(EVERYTHING, Instant::now());
     loop {

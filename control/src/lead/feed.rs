@@ -11,13 +11,15 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
+use zarpa_proto::key::Key;
 use zarpa_proto::parts;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{Delta, Event, Issuer, Node, NodeRevision, NodeStatus, Report, Update};
+use zarpa_proto::v1::{AgentReport, Delta, Event, Issuer, Node, NodeRevision, NodeStatus, Report, Update};
 
-use super::Leader;
+use super::apps::Heard;
+use super::{Leader, levels};
 use crate::api::REMOVED;
-use crate::follow::{HEARTBEAT, Updates};
+use crate::follow::{HEARTBEAT, UNACCEPTED, UNLISTED, UNSAVED, Updates};
 use crate::pki::Seal;
 use crate::state::State;
 
@@ -31,6 +33,9 @@ const LIVENESS_GRACE: Duration = Duration::from_secs(5);
 /// Between repairs of one node, should it never come to agree.
 const REPAIR_PAUSE: Duration = Duration::from_secs(5);
 
+/// Errands and calls that wait for a node's stream.
+const MAX_ASIDES: usize = 1024;
+
 pub(super) struct Session {
     /// Tells it from a newer stream of the same node.
     stream: u64,
@@ -39,6 +44,8 @@ pub(super) struct Session {
     /// Its revision is zero while the node is known to serve something else than that revision.
     report: Report,
     reached_revision: Instant,
+    agent: Option<Arc<AgentReport>>,
+    asides: mpsc::Sender<Update>,
 }
 
 impl Session {
@@ -83,6 +90,48 @@ impl Leader {
         self.sessions.lock().get(&node).is_some_and(Session::is_live)
     }
 
+    /// A new leader counts a node's silence from the start of its own term.
+    pub(super) fn heard_from(&self, node: u64) -> Heard {
+        let sessions = self.sessions.lock();
+        let session = sessions.get(&node);
+        Heard {
+            is_live: session.is_some_and(Session::is_live),
+            is_dead: session.map_or(self.since, |it| it.heard).elapsed() > self.control.config.dead_after.max(LIVE_FOR),
+            revision: session.map_or(0, |it| it.report.revision),
+            agent: session.and_then(|it| it.agent.clone()),
+        }
+    }
+
+    /// Sends an update that is no change. Returns whether it is on its way. Others leave room for errands.
+    pub(crate) fn send_aside(&self, node: u64, update: Update) -> bool {
+        let spared = if update.errand.is_none() { MAX_ASIDES / 2 } else { 0 };
+        self.sessions
+            .lock()
+            .get(&node)
+            .filter(|it| it.is_live() && it.asides.capacity() > spared)
+            .is_some_and(|it| it.asides.try_send(update).is_ok())
+    }
+
+    /// What the node has last said, if it is live.
+    pub(super) fn report_of<T>(&self, node: u64, read: impl FnOnce(&Report) -> T) -> Option<T> {
+        self.sessions.lock().get(&node).filter(|it| it.is_live() && it.report.revision > 0).map(|it| read(&it.report))
+    }
+
+    pub(super) fn is_newest_stream(&self, node: u64, stream: u64) -> bool {
+        self.sessions.lock().get(&node).is_some_and(|session| session.stream == stream)
+    }
+
+    pub(super) fn is_fit_to_lead(&self, node: u64) -> bool {
+        self.can_vote(node) && self.sessions.lock().get(&node).is_some_and(|session| !session.report.short_of_disk)
+    }
+
+    pub(super) fn can_vote(&self, node: u64) -> bool {
+        self.sessions
+            .lock()
+            .get(&node)
+            .is_some_and(|session| session.is_live() && session.report.store_fault.is_empty())
+    }
+
     /// Gives the voters time to find a new leader, before anything is concluded from their absence.
     pub(super) async fn await_voters(&self) {
         while self.since.elapsed() < LIVE_FOR
@@ -92,14 +141,33 @@ impl Leader {
         }
     }
 
-    /// Waits until every live node serves `revision`, and says where each node stands.
-    pub(super) async fn await_nodes(&self, revision: u64, patience: Duration) -> Result<Vec<NodeRevision>, Status> {
+    /// Gives all nodes time to find a new leader, before work that needs each of them.
+    pub(super) async fn await_all(&self) {
+        while self.since.elapsed() < LIVENESS_GRACE
+            && !self.core().applied.state().nodes().all(|node| self.is_live(node.id))
+        {
+            let _ = timeout(ATTACH_GRACE / 4, self.heard.notified()).await;
+        }
+    }
+
+    /// Waits until every live node serves `revision`, and says where each node stands on `subjects`, or on all.
+    pub(super) async fn await_nodes(
+        &self,
+        revision: u64,
+        subjects: Option<&HashSet<Key>>,
+        patience: Duration,
+    ) -> Result<Vec<NodeRevision>, Status> {
         let (started, state) = (Instant::now(), self.core().applied.state());
+        let mut awaited = Vec::new();
         loop {
             let heard = self.heard.notified();
-            let (nodes, waiting) = self.standings(&state, revision, started);
-            if !waiting || started.elapsed() >= patience {
-                return Ok(nodes);
+            // Each answer costs a look at one node, and not at all of them.
+            while awaited.pop_if(|node| !self.is_awaited(*node, revision)).is_some() {}
+            if awaited.is_empty() {
+                awaited.extend(state.nodes().map(|node| node.id).filter(|node| self.is_awaited(*node, revision)));
+            }
+            if awaited.is_empty() || started.elapsed() >= patience {
+                return Ok(self.standings(&state, revision, subjects, started));
             }
             if self.ended.is_cancelled() {
                 return Err(Status::unavailable(
@@ -111,8 +179,21 @@ impl Leader {
         }
     }
 
-    fn standings(&self, state: &State, revision: u64, since: Instant) -> (Vec<NodeRevision>, bool) {
-        let (sessions, mut waiting) = (self.sessions.lock(), false);
+    fn is_awaited(&self, node: u64, revision: u64) -> bool {
+        match self.sessions.lock().get(&node) {
+            Some(session) => session.report.revision < revision && session.is_live(),
+            None => node == self.control.node().id || self.since.elapsed() < ATTACH_GRACE,
+        }
+    }
+
+    fn standings(
+        &self,
+        state: &State,
+        revision: u64,
+        subjects: Option<&HashSet<Key>>,
+        since: Instant,
+    ) -> Vec<NodeRevision> {
+        let sessions = self.sessions.lock();
         let standing = |node: &Node| {
             let session = sessions.get(&node.id);
             let mut standing = NodeRevision {
@@ -123,17 +204,20 @@ impl Leader {
             let status = match session {
                 Some(session) if standing.revision >= revision => {
                     standing.took_ms = session.reached_revision.duration_since(since).as_micros() as f64 / 1000.0;
-                    standing.refusals = session.report.refusals.values().cloned().collect();
+                    let concerned = session.report.refusals.iter().filter(|(key, _)| {
+                        [UNSAVED, UNLISTED, UNACCEPTED].contains(&key.as_str())
+                            || subjects.is_none_or(|keys| keys.contains(key.as_str()))
+                    });
+                    standing.refusals = concerned.map(|(_, reason)| reason.clone()).collect();
                     if standing.refusals.is_empty() { "serving" } else { "refused" }
                 }
                 Some(session) if session.is_live() => "unconfirmed",
                 _ => "unreachable",
             };
-            let expected = node.id == self.control.node().id || self.since.elapsed() < ATTACH_GRACE;
-            waiting |= status == "unconfirmed" || (session.is_none() && expected);
+
             NodeRevision { status: status.to_owned(), ..standing }
         };
-        (state.nodes().map(standing).collect(), waiting)
+        state.nodes().map(standing).collect()
     }
 
     pub(crate) fn describe(&self, status: &mut NodeStatus, id: u64) {
@@ -143,7 +227,10 @@ impl Leader {
             Some(session) => {
                 status.status = if session.is_live() { "ready" } else { "unreachable" }.to_owned();
                 (status.revision, status.version) = (session.report.revision, session.report.version.clone());
-                status.refusals = session.report.refusals.values().cloned().collect();
+                status.disk_percent = session.report.disk_percent;
+                let Report { store_fault, mesh, refusals, .. } = &session.report;
+                let faults = [store_fault].into_iter().chain(mesh.as_ref().map(|offer| &offer.fault));
+                status.refusals = faults.filter(|fault| !fault.is_empty()).chain(refusals.values()).cloned().collect();
             }
             None if self.since.elapsed() > LIVENESS_GRACE => status.status = "unreachable".to_owned(),
             None => {}
@@ -179,20 +266,43 @@ impl Feed {
     async fn run(&mut self, reports: impl Stream<Item = Result<Report, Status>>) -> Result<(), Status> {
         let (leader, id, stream, mut reports) = (self.leader.clone(), self.node.id, self.stream, pin!(reports));
         let mut next = async || timeout(GIVE_UP_AFTER, reports.next()).await.ok().flatten().transpose();
-        let Some(hello) = next().await? else { return Ok(()) };
+        let Some(mut hello) = next().await? else { return Ok(()) };
+        levels::admit(&leader.core().applied.state(), hello.level)?;
         leader.spawn(leader.clone().learn_address(self.node.name.clone(), hello.address.clone()));
+        leader.spawn(leader.clone().learn_level(id, hello.level));
         self.sent = leader.core().applied.at(hello.revision);
-        let now = Instant::now();
-        leader
-            .sessions
-            .lock()
-            .insert(id, Session { stream, open: true, heard: now, report: Report::default(), reached_revision: now });
+        let (now, (asides, to_send)) = (Instant::now(), mpsc::channel(MAX_ASIDES));
+        let agent = hello.agent.take().map(Arc::new);
+        leader.sessions.lock().insert(
+            id,
+            Session {
+                stream,
+                open: true,
+                heard: now,
+                report: Report {
+                    short_of_disk: hello.short_of_disk,
+                    store_fault: hello.store_fault.clone(),
+                    ..Report::default()
+                },
+                reached_revision: now,
+                agent,
+                asides,
+            },
+        );
 
         let (latest, reported) = watch::channel(hello);
+        leader.spawn(leader.clone().keep_seated(self.node.clone(), stream, reported.clone()));
         let listen = async {
-            while let Some(report) = next().await? {
+            leader.apps.stir();
+            while let Some(mut report) = next().await? {
                 match leader.sessions.lock().get_mut(&id).filter(|session| session.stream == stream) {
-                    Some(session) => session.heard = Instant::now(),
+                    Some(session) => {
+                        session.heard = Instant::now();
+                        if let Some(agent) = report.agent.take() {
+                            session.agent = Some(Arc::new(agent));
+                            leader.apps.stir();
+                        }
+                    }
                     None => break,
                 }
                 latest.send_replace(report);
@@ -201,11 +311,15 @@ impl Feed {
         };
         tokio::select! {
             ended = listen => ended,
-            ended = self.keep_current(reported) => ended,
+            ended = self.keep_current(reported, to_send) => ended,
         }
     }
 
-    async fn keep_current(&mut self, mut reported: watch::Receiver<Report>) -> Result<(), Status> {
+    async fn keep_current(
+        &mut self,
+        mut reported: watch::Receiver<Report>,
+        mut asides: mpsc::Receiver<Update>,
+    ) -> Result<(), Status> {
         let (leader, mut repaired) = (self.leader.clone(), None::<Instant>);
         let (mut states, mut beats) = (leader.core().applied.latest.subscribe(), interval(HEARTBEAT));
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -241,6 +355,7 @@ impl Feed {
             tokio::select! {
                 _ = reported.changed() => {}
                 _ = states.changed() => {}
+                Some(update) = asides.recv() => self.send(update).await?,
                 _ = beats.tick() => self.send(Update::default()).await?,
             }
         }
@@ -263,7 +378,7 @@ impl Feed {
         let base = earlier.as_ref().map(State::revision);
         let mut prepared = tokio::task::spawn_blocking(move || {
             let mut delta = state.served_since(&earlier.unwrap_or_default());
-            unseal(&mut delta, &leader.core().seal, ingress).map(|()| parts::split_delta(delta))
+            unseal(&mut delta, &leader.seal, ingress).map(|()| parts::split_delta(delta))
         });
         let parts = loop {
             match timeout(HEARTBEAT, &mut prepared).await {
@@ -297,7 +412,7 @@ impl Feed {
 fn unseal(delta: &mut Delta, seal: &Seal, ingress: bool) -> Result<(), Status> {
     for object in delta.put.iter_mut().filter_map(|object| object.kind.as_mut()) {
         if ingress && !matches!(object, Kind::Issuer(issuer) if issuer.name != Issuer::ROUTES) {
-            seal.open(object).map_err(|error| Status::internal(error.to_string()))?;
+            seal.open(object)?;
         } else {
             Seal::withhold(object);
         }

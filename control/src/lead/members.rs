@@ -9,12 +9,14 @@ use tokio::time::timeout;
 use tonic::Status;
 use zarpa_proto::certificate::{hex, sha256};
 use zarpa_proto::key::Key;
+use zarpa_proto::level::LEVEL;
 use zarpa_proto::name;
 use zarpa_proto::upstream::Upstream;
 use zarpa_proto::v1::members_client::MembersClient;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{
-    Change, Identity, JoinRequest, Node, Outcome, ProbeRequest, RemoveNodeRequest, Role, Tombstone, UpdateNodeRequest,
+    Change, Deployment, Identity, JoinRequest, Node, Outcome, ProbeRequest, RemoveNodeRequest, Role, Tombstone,
+    UpdateNodeRequest,
 };
 
 use super::change::refuse;
@@ -93,28 +95,37 @@ impl Leader {
             Some(node) => node,
             None => {
                 let (node, _) = admit(&state, request, &join_hash)?;
+                super::levels::admit(&state, request.level)?;
                 if node.role() == Role::Control {
+                    if request.level < LEVEL {
+                        return Err(Status::failed_precondition(
+                            "its version is older than the leader's: upgrade it first",
+                        ));
+                    }
                     self.check_that_voters_reach(&state, &node).await?;
                 }
                 let mut transaction = self.begin(Cause::new(&format!("node:{}", node.name), "")).await?;
                 let (node, spent) = admit(&transaction.state, request, &join_hash)?;
                 spent.inspect(|token| transaction.remove(token));
                 transaction.put(Kind::Node(node.clone()));
+                transaction.set_level(node.id, request.level);
+                transaction.audit("join", &format!("node {}", node.name));
                 transaction.record("node.joined", &node.name, format!("as a {} node", node.role().word()));
                 transaction.commit().await?;
                 node
             }
         };
         let mut identity = self.certify(&node, &request.csr_pem)?;
-        if node.role() == Role::Control {
-            identity.data_key = self.control.credentials.identity().data_key;
+        // Without a passphrase, nothing could unseal a cluster in which no node has stored the key.
+        if node.role() == Role::Control && !(request.keeps_no_key && state.recovery().is_some()) {
+            identity.data_key = self.seal.data_key();
         }
         Ok(identity)
     }
 
     pub(crate) fn certify(&self, node: &Node, csr_pem: &str) -> Result<Identity, Status> {
         let (core, lifetime) = (self.core(), self.control.config.certificate_lifetime);
-        pki::certify(&core.applied.state(), &core.seal, node, csr_pem, lifetime)
+        pki::certify(&core.applied.state(), &self.seal, node, csr_pem, lifetime)
             .map_err(|error| Status::invalid_argument(error.to_string()))
     }
 
@@ -161,11 +172,12 @@ impl Leader {
         order: &Order,
         request: &UpdateNodeRequest,
     ) -> Result<Outcome, Status> {
-        self.change(order, |transaction| {
+        let outcome = self.change(order, |transaction| {
             let Some(before) = transaction.state.node(&request.name).cloned() else {
                 return refuse(no_such_node(&request.name));
             };
-            let mut node = Node { cordoned: request.cordoned.unwrap_or(before.cordoned), ..before.clone() };
+            let cordoned = request.drain || request.cordoned.unwrap_or(before.cordoned);
+            let mut node = Node { cordoned, drained: cordoned && (request.drain || before.drained), ..before.clone() };
             node.labels.retain(|label, _| !request.remove_labels.contains(label));
             for (label, value) in &request.set_labels {
                 match (name::parse_node(label), name::parse_node(value)) {
@@ -182,8 +194,12 @@ impl Leader {
             transaction.record("node.updated", &node.name, order.command);
             transaction.put(Kind::Node(node));
             Ok(vec![Change::new("update", "node", &request.name)])
-        })
-        .await
+        });
+        let (outcome, state) = (outcome.await?, self.core().applied.state());
+        let is_there = |it: &&Deployment| {
+            request.drain && it.instances.iter().any(|it| it.node == request.name && it.container.is_empty())
+        };
+        Ok(Outcome { pending: state.deployments().filter(is_there).map(|it| it.pending(0)).collect(), ..outcome })
     }
 
     pub(crate) async fn remove_node(
@@ -196,7 +212,7 @@ impl Leader {
         let judge = |state: &State| {
             let node = state.node(name).ok_or_else(|| no_such_node(name))?;
             let voters: Vec<_> = self.core().raft.voter_ids().collect();
-            let live = voters.iter().filter(|&&id| id != node.id && self.is_live(id)).count();
+            let live = voters.iter().filter(|&&id| id != node.id && self.can_vote(id)).count();
             if voters.contains(&node.id) && 2 * live <= voters.len() {
                 return Err(format!(
                     "removing node {name} would lose the quorum: {live} of the {} voters would be live",
@@ -217,7 +233,9 @@ impl Leader {
             Ok(id) => {
                 transaction.remove(&Key::of(Key::NODES, name));
                 transaction.put(Kind::Tombstone(Tombstone { id, name: name.clone() }));
+                transaction.set_level(id, 0);
                 transaction.record("node.removed", name, "");
+                transaction.is_urgent = true;
                 Ok(vec![Change::new("remove", "node", name)])
             }
         });

@@ -1,11 +1,27 @@
 //! What the leader does. All of it belongs to one [`Leader`], and ends with that one's term.
 
+mod alerts;
+mod apps;
+mod archive;
+mod audit;
+mod backups;
+mod certificates;
 mod change;
 mod controllers;
+mod doctor;
 mod feed;
+mod levels;
+mod lists;
+mod logins;
 mod members;
+mod mesh;
+mod projects;
+mod secrets;
+mod spending;
+mod ticket_keys;
 mod tokens;
 mod transaction;
+mod users;
 mod voters;
 
 use std::collections::{BTreeMap, HashMap};
@@ -18,13 +34,28 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
+use zarpa_kernel::files;
+use zarpa_proto::key::Key;
+use zarpa_proto::level::LEVEL;
+use zarpa_proto::v1::object::Kind;
+use zarpa_proto::v1::{Event, Spent};
 
+pub(crate) use self::alerts::BUILT_IN;
+pub(crate) use self::apps::{Survey, errand};
+use self::certificates::Office;
+pub(crate) use self::certificates::{Listing, show_acme};
 pub(crate) use self::change::Order;
+pub(crate) use self::doctor::examine;
 use self::feed::Session;
 pub(crate) use self::members::probe;
+pub(crate) use self::secrets::{users_of_secret, variables};
+pub(crate) use self::spending::SHARE_EVERY;
 pub(crate) use self::transaction::Cause;
 use crate::Control;
+use crate::pki::Seal;
 use crate::raft::Core;
+use crate::state::State;
+use crate::visits::Visits;
 
 const CONFIRM_EVERY: Duration = Duration::from_millis(500);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -32,6 +63,9 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
 pub(crate) struct Leader {
     control: Arc<Control>,
     term: u64,
+    seal: Arc<Seal>,
+    /// What has yet to be shared of rate limits.
+    spent: Mutex<Vec<Spent>>,
     since: Instant,
     ended: CancellationToken,
     /// Held from reading the state to committing a change to it.
@@ -39,33 +73,54 @@ pub(crate) struct Leader {
     /// Heartbeats stay here, by node id, and out of the log.
     sessions: Mutex<HashMap<u64, Session>>,
     heard: Notify,
+    /// Events that the next commit of their own is to carry.
+    notes: Mutex<Vec<(Cause, Event)>>,
+    noted: Notify,
     /// Each controller's state, for `status`.
     readiness: Mutex<BTreeMap<String, String>>,
     /// Checkpoints that the next commit is to carry.
     checkpoints: Mutex<BTreeMap<&'static str, u64>>,
     /// The latest proposal for each manifest, which ends the retries of an older one.
     proposals: Mutex<HashMap<String, u64>>,
+    office: Office,
+    apps: apps::Office,
+    unrecorded: Mutex<audit::Unrecorded>,
+    throttle: logins::Throttle,
+    /// Why each channel's last notice has not been delivered.
+    channel_faults: Mutex<HashMap<Key, String>>,
+    /// Held while a backup is made.
+    backing_up: tokio::sync::Mutex<()>,
+    pub(crate) visits: Visits,
 }
 
 /// Leads whenever raft has made this node the leader and a quorum still answers.
 pub(crate) async fn when_elected(control: Arc<Control>) {
     let Some(core) = &control.core else { return };
-    let mut changes = core.raft.server_metrics();
+    let (seal, mut changes) = (control.credentials.unsealed().await, core.raft.server_metrics());
     let mut announced = 0;
     loop {
         let term = core.metrics().current_term;
         if core.raft.is_leader() && core.confirm().await.is_ok() {
-            let leader = Arc::new(Leader::new(control.clone(), term));
+            let leader = Arc::new(Leader::new(control.clone(), term, seal.clone()));
             if leader.begin_term(std::mem::replace(&mut announced, term) != term).await.is_ok() {
                 if control.is_ready() {
                     tracing::info!("this node leads the cluster, in term {term}");
                 }
                 controllers::start(&leader);
+                certificates::start(&leader);
+                apps::start(&leader);
+                alerts::start(&leader);
+                leader.spawn(leader.clone().keep_archive());
+                leader.spawn(leader.clone().keep_backups());
                 leader.spawn(leader.clone().watch_liveness());
+                leader.spawn(leader.clone().keep_notes());
                 control.leading.send_replace(Some(leader.clone()));
                 while core.metrics().current_term == term && core.confirm().await.is_ok() {
+                    // Raft's ticks are most of what an idle node does, and one that is alone has no use for them.
+                    core.raft.runtime_config().tick(core.metrics().membership_config.nodes().nth(1).is_some());
                     let _ = timeout(CONFIRM_EVERY, changes.changed()).await;
                 }
+                core.raft.runtime_config().tick(true);
                 control.leading.send_replace(None);
                 leader.ended.cancel();
                 continue;
@@ -78,23 +133,39 @@ pub(crate) async fn when_elected(control: Arc<Control>) {
 }
 
 impl Leader {
-    fn new(control: Arc<Control>, term: u64) -> Self {
+    fn new(control: Arc<Control>, term: u64, seal: Arc<Seal>) -> Self {
         Self {
             control,
             term,
+            seal,
             since: Instant::now(),
             ended: CancellationToken::new(),
             turn: tokio::sync::Mutex::default(),
             sessions: Mutex::default(),
+            spent: Mutex::default(),
             heard: Notify::new(),
+            notes: Mutex::default(),
+            noted: Notify::new(),
             readiness: Mutex::default(),
             checkpoints: Mutex::default(),
             proposals: Mutex::default(),
+            office: Office::default(),
+            apps: apps::Office::default(),
+            unrecorded: Mutex::default(),
+            throttle: logins::Throttle::default(),
+            channel_faults: Mutex::default(),
+            backing_up: tokio::sync::Mutex::default(),
+            visits: Visits::default(),
         }
     }
 
     fn core(&self) -> &Core {
         self.control.core.as_ref().expect("only a control node leads")
+    }
+
+    /// The object under `key`, with its secrets in the clear.
+    fn open(&self, state: &State, key: &Key) -> Result<Option<Kind>, Status> {
+        Ok(state.get(key).map(|object| self.seal.opened(object)).transpose()?)
     }
 
     /// Runs `work` until it is done or the term ends.
@@ -113,22 +184,37 @@ impl Leader {
         if transaction.state.revision() == 0 {
             let founding = self.control.credentials.identity().founding.unwrap_or_default();
             founding.put.into_iter().filter_map(|object| object.kind).for_each(|object| transaction.put(object));
+            self.plan_ticket_keys(&mut transaction);
             transaction.record("node.joined", name, "started the cluster");
         } else if !is_new {
             return Ok(());
         }
+        transaction.set_level(self.control.node().id, LEVEL);
         transaction.record("leader.elected", name, format!("leads in term {}", self.term));
-        transaction.commit_even_when_short_of_disk().await.map(drop)
+        transaction.is_urgent = true;
+        transaction.commit().await.map(drop)
     }
 
-    /// Passes leadership to the live voter that has most of the log.
+    /// The refusal of a write that this node has no room for. If another voter has room, it takes over.
+    fn make_way(&self) -> Status {
+        let control = self.control.clone();
+        let full = format!("the disk of the leader, {}, is full, so nothing was stored", control.node().name);
+        let has_heir = self.core().raft.voter_ids().any(|id| id != control.node().id && self.is_fit_to_lead(id));
+        if !has_heir || files::has_room(&control.config.directory, 0) {
+            return Status::resource_exhausted(format!("{full}: free some space"));
+        }
+        tokio::spawn(async move { control.hand_over().await });
+        Status::unavailable(format!("{full}: another node is taking over"))
+    }
+
+    /// Passes leadership to the live voter that has most of the log, and room for more.
     pub(crate) async fn hand_over(&self) {
         let (core, own) = (self.core(), self.control.node().id);
         self.await_voters().await;
         let metrics = core.metrics();
         let matched = metrics.replication.unwrap_or_default();
-        let others = metrics.membership_config.voter_ids().filter(|id| *id != own && self.is_live(*id));
-        let Some(next) = others.max_by_key(|id| matched.get(id).copied()) else { return };
+        let others = metrics.membership_config.voter_ids().filter(|id| *id != own && self.can_vote(*id));
+        let Some(next) = others.max_by_key(|id| (self.is_fit_to_lead(*id), matched.get(id).copied())) else { return };
         let _turn = timeout(HANDOVER_TIMEOUT, self.turn.lock()).await;
         if core.raft.trigger().transfer_leader(next).await.is_ok() {
             let passed = async {

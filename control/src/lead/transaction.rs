@@ -1,22 +1,32 @@
 //! One commit: objects and the events that tell of them, all or nothing.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
 use prost::Message;
 use tokio::sync::MutexGuard;
 use tonic::Status;
+use zarpa_kernel::files;
 use zarpa_proto::certificate::{hex, sha256};
 use zarpa_proto::key::Key;
 use zarpa_proto::parts;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{Checkpoint, Commit, Delta, Event, Staged, command};
+use zarpa_proto::v1::{AuditEntry, Checkpoint, Commit, Delta, Event, Staged, command};
 
-use super::Leader;
+use super::{Leader, archive, levels};
+use crate::access::{Place, Rights};
+use crate::plan::serving_route;
+use crate::raft::NO_QUORUM;
 use crate::state::State;
 use crate::{now_ms, pki};
 
-/// Room that a write leaves on the disk, beyond the several copies of it that are made.
-const DISK_RESERVE: u64 = 8 << 20;
+/// A write is on the disk several times over: in the log, in the state, and in what is served.
 const COPIES: u64 = 6;
-const MAX_PRUNED: usize = 512;
+/// The checkpoint that holds the last revision that a user made.
+pub(super) const COMMANDS: &str = "commands";
+pub(super) const MAX_PRUNED: usize = 512;
+const NOTES_PAUSE: Duration = Duration::from_millis(100);
 
 /// Who set something off, and what it follows from.
 #[derive(Clone)]
@@ -25,6 +35,8 @@ pub(crate) struct Cause {
     pub(super) correlation: String,
     /// The id of an event, or zero.
     pub(super) event: u64,
+    /// Whose members may know of it.
+    pub(crate) place: Place,
 }
 
 impl Cause {
@@ -35,26 +47,41 @@ impl Cause {
         } else {
             sha256(format!("{actor}\n{idempotency_key}").as_bytes())
         };
-        Self { actor: actor.to_owned(), correlation: hex(&id[..12]), event: 0 }
+        Self { actor: actor.to_owned(), correlation: hex(&id[..12]), event: 0, place: Place::default() }
+    }
+
+    pub(crate) fn by(rights: &Rights, place: Place) -> Self {
+        Self { place, ..Self::new(&rights.caller.name, "") }
     }
 }
 
 pub(super) struct Transaction<'a> {
-    leader: &'a Leader,
+    pub(super) leader: &'a Leader,
     _turn: MutexGuard<'a, ()>,
     /// Has every acknowledged write, and nothing of this one.
     pub(super) state: State,
     pub(super) cause: Cause,
     pub(super) now: u64,
+    /// The objects that a node must serve for this to count as served.
+    pub(super) subjects: HashSet<Key>,
+    /// Whether it may use the disk's reserve, which is there to begin a term and to take access away.
+    pub(super) is_urgent: bool,
     delta: Delta,
     events: Vec<Event>,
+    pub(super) entries: Vec<AuditEntry>,
     is_served: bool,
+    /// Whether it changes more than what the cluster keeps up by itself.
+    is_commanded: bool,
+    pub(super) warnings: Vec<String>,
 }
 
 impl Leader {
     pub(super) async fn begin(&self, cause: Cause) -> Result<Transaction<'_>, Status> {
-        let turn = self.turn.lock().await;
-        self.core().confirm().await?;
+        let confirmed = async {
+            let turn = self.turn.lock().await;
+            self.core().confirm().await.map(|()| turn)
+        };
+        let turn = self.ended.run_until_cancelled(confirmed).await.ok_or_else(|| Status::unavailable(NO_QUORUM))??;
         let state = self.core().applied.state();
         Ok(Transaction {
             leader: self,
@@ -62,38 +89,78 @@ impl Leader {
             state,
             cause,
             now: now_ms(),
+            subjects: HashSet::new(),
+            is_urgent: false,
             delta: Delta::default(),
             events: Vec::new(),
+            entries: Vec::new(),
             is_served: false,
+            is_commanded: false,
+            warnings: Vec::new(),
         })
     }
 
     /// Commits one event in the background.
-    pub(super) fn note(self: &std::sync::Arc<Self>, cause: Cause, event: Event) {
-        let leader = self.clone();
-        self.spawn(async move {
-            if let Ok(mut transaction) = leader.begin(cause).await {
-                transaction.record(&event.r#type, &event.subject, event.message).revision = event.revision;
-                let _ = transaction.commit().await;
+    pub(super) fn note(&self, cause: Cause, event: Event) {
+        self.notes.lock().push((cause, event));
+        self.noted.notify_one();
+    }
+
+    /// Those that come in quick succession share a commit, so that a stream of changes does not cost two each.
+    pub(super) async fn keep_notes(self: Arc<Self>) {
+        loop {
+            self.noted.notified().await;
+            if let Ok(mut transaction) = self.begin(self.own_cause()).await {
+                let notes = std::mem::take(&mut *self.notes.lock());
+                for (cause, event) in notes {
+                    transaction.cause = cause;
+                    transaction.record(&event.r#type, &event.subject, event.message).revision = event.revision;
+                }
+                transaction.entries = self.unrecorded.lock().take();
+                if !transaction.is_empty() {
+                    let _ = transaction.commit().await;
+                }
             }
-        });
+            tokio::time::sleep(NOTES_PAUSE).await;
+        }
     }
 }
 
 impl Transaction<'_> {
     pub(super) fn put(&mut self, mut object: Kind) {
-        self.leader.core().seal.close(&mut object);
-        self.is_served |= object.key().is_served();
+        self.leader.seal.close(&mut object);
+        self.touch(&object.key());
         self.delta.put.push(object.into());
     }
 
+    /// For a change that no user has made, to an object that users also change. `--if-revision` overlooks it.
+    pub(super) fn put_upkeep(&mut self, object: Kind) {
+        let was_commanded = self.is_commanded;
+        self.put(object);
+        self.is_commanded = was_commanded;
+    }
+
     pub(super) fn remove(&mut self, key: &Key) {
-        self.is_served |= key.is_served();
+        self.touch(key);
         self.delta.removed.push(key.as_str().to_owned());
     }
 
+    pub(super) fn take_in(&mut self, delta: Delta) {
+        delta.removed.iter().for_each(|key| self.remove(&key.as_str().into()));
+        delta.put.into_iter().filter_map(|object| object.kind).for_each(|object| self.put(object));
+    }
+
+    pub(super) fn set_checkpoint(&mut self, name: &str, event: u64) {
+        self.put(Kind::Checkpoint(Checkpoint { controller: name.to_owned(), event }));
+    }
+
+    fn touch(&mut self, key: &Key) {
+        self.is_served |= key.is_served();
+        self.is_commanded |= key.is_served() && !key.is_upkeep();
+    }
+
     pub(super) fn is_empty(&self) -> bool {
-        self.delta.put.is_empty() && self.delta.removed.is_empty() && self.events.is_empty()
+        self.delta.put.is_empty() && self.delta.removed.is_empty() && self.events.is_empty() && self.entries.is_empty()
     }
 
     /// As it will be after the commit.
@@ -104,6 +171,9 @@ impl Transaction<'_> {
     /// Each event is the cause of the next.
     pub(super) fn record(&mut self, kind: &str, subject: &str, message: impl Into<String>) -> &mut Event {
         let id = self.state.last_event_id() + self.events.len() as u64 + 1;
+        let route = kind.starts_with("certificate.").then(|| serving_route(&self.state, subject)).flatten();
+        let Place { project, environment } =
+            route.map_or_else(|| self.cause.place.clone(), |it| Place::new(&it.project, &it.environment));
         self.events.push_mut(Event {
             id,
             revision: 0,
@@ -114,6 +184,8 @@ impl Transaction<'_> {
             causation_id: std::mem::replace(&mut self.cause.event, id),
             subject: subject.to_owned(),
             message: message.into(),
+            project,
+            environment,
         })
     }
 
@@ -122,8 +194,10 @@ impl Transaction<'_> {
         let (config, state) = (&self.leader.control.config, self.state.clone());
         let last = state.last_event_id() + self.events.len() as u64;
         let oldest_time = self.now.saturating_sub(config.max_event_age.as_millis() as u64);
-        let is_due =
-            |event: &&Event| event.id < last && (event.id + config.max_events <= last || event.time_ms < oldest_time);
+        let is_due = |event: &&Event| {
+            let is_over = event.id + config.max_events <= last || event.time_ms < oldest_time;
+            event.id < last && is_over && !archive::awaits(&state, archive::EVENTS, event.id, last, config.max_events)
+        };
         for event in state.events(0).take_while(is_due).take(MAX_PRUNED) {
             self.remove(&Key::numbered(Key::EVENTS, event.id));
             let receipt = Key::receipt(&event.correlation_id);
@@ -134,21 +208,13 @@ impl Transaction<'_> {
     }
 
     /// Returns the cause of whatever follows from it.
-    pub(super) async fn commit(self) -> Result<Cause, Status> {
-        let control = &self.leader.control;
-        let free = rustix::fs::statvfs(&control.config.directory)
-            .map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-        if free < DISK_RESERVE + COPIES * self.delta.encoded_len() as u64 {
-            let name = &control.node().name;
-            return Err(Status::resource_exhausted(format!(
-                "the disk of the leader, {name}, is full, so nothing was stored: free some space"
-            )));
+    pub(super) async fn commit(mut self) -> Result<Cause, Status> {
+        let size = COPIES * self.delta.encoded_len() as u64;
+        if !self.is_urgent && !files::has_room(&self.leader.control.config.directory, size) {
+            return Err(self.leader.make_way());
         }
-        self.commit_even_when_short_of_disk().await
-    }
-
-    /// The reserve is there for this: a leader must be able to begin its term.
-    pub(super) async fn commit_even_when_short_of_disk(mut self) -> Result<Cause, Status> {
+        levels::check(&self.state, &self.delta)?;
+        self.settle_audit();
         self.prune_events();
         let revision = self.revision();
         for event in std::mem::take(&mut self.events) {
@@ -157,9 +223,10 @@ impl Transaction<'_> {
                 ..event
             }));
         }
-        let checkpoints = std::mem::take(&mut *self.leader.checkpoints.lock());
+        let mut checkpoints = std::mem::take(&mut *self.leader.checkpoints.lock());
+        checkpoints.extend(self.is_commanded.then_some((COMMANDS, revision)));
         for (controller, event) in checkpoints {
-            self.put(Kind::Checkpoint(Checkpoint { controller: controller.to_owned(), event }));
+            self.set_checkpoint(controller, event);
         }
 
         // A large change goes into the log in pieces, and takes effect with the last.

@@ -39,7 +39,7 @@ pub(super) fn found_cluster(first: &Node, seal: &Seal) -> Result<Delta, PkiError
         params.use_authority_key_identifier_extension = true;
         put.push(stored(purpose, &CertifiedIssuer::signed_by(params, KeyPair::generate()?, &root)?));
     }
-    put.push(Kind::Cluster(Cluster { name, first_node: first.name.clone() }).into());
+    put.push(Kind::Cluster(Cluster { name, first_node: first.name.clone(), ..Cluster::default() }).into());
     Ok(Delta { revision: 1, put, removed: Vec::new() })
 }
 

@@ -10,12 +10,14 @@ use rustls::client::ResolvesClientCert;
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ServerConfig, SignatureScheme};
+use tokio::sync::watch;
+use zarpa_kernel::files;
 use zarpa_proto::certificate::{self, sha256};
 use zarpa_proto::trust::{Fingerprint, provider};
 use zarpa_proto::v1::{Certificate, Identity, Node};
 
-use super::PkiError;
-use crate::{StartError, files};
+use super::{PkiError, Seal};
+use crate::StartError;
 
 const FILE: &str = "identity";
 
@@ -26,10 +28,14 @@ pub struct Credentials {
     pub to_nodes: Arc<ClientConfig>,
     pub for_nodes: Arc<ServerConfig>,
     pub(crate) for_users: Arc<ServerConfig>,
-    pub(crate) fingerprint: Fingerprint,
+    /// Of the cluster CA.
+    pub fingerprint: Fingerprint,
     path: PathBuf,
     identity: Mutex<Identity>,
     keys: [Arc<Current>; 2],
+    /// Only a control node has it, and one that keeps no key on disk not from the start.
+    seal: watch::Sender<Option<Arc<Seal>>>,
+    saving: Mutex<()>,
 }
 
 /// A certificate that can be replaced under the settings that use it.
@@ -94,13 +100,49 @@ impl Credentials {
             path,
             identity: Mutex::default(),
             keys: keys.clone(),
+            seal: watch::Sender::default(),
+            saving: Mutex::default(),
         };
+        credentials.take_key(&identity.data_key);
         credentials.present(identity)?;
         Ok(credentials)
     }
 
-    pub(crate) fn identity(&self) -> Identity {
+    pub fn identity(&self) -> Identity {
         self.identity.lock().clone()
+    }
+
+    /// Empty if it has none.
+    pub fn data_key(&self) -> Vec<u8> {
+        self.seal().map(|seal| seal.data_key()).unwrap_or_default()
+    }
+
+    /// Unless it has one.
+    pub fn take_key(&self, data_key: &[u8]) {
+        if let (None, Ok(seal)) = (self.seal(), Seal::new(data_key)) {
+            self.seal.send_replace(Some(seal.into()));
+        }
+    }
+
+    pub(crate) fn seal(&self) -> Option<Arc<Seal>> {
+        self.seal.borrow().clone()
+    }
+
+    pub(crate) async fn unsealed(&self) -> Arc<Seal> {
+        let mut changes = self.seal.subscribe();
+        let seal = changes.wait_for(Option::is_some).await.ok().and_then(|seal| seal.clone());
+        seal.expect("the sender lives as long as `self`")
+    }
+
+    pub(super) fn store_key(&self, on_disk: bool) -> Result<(), StartError> {
+        let _saving = self.saving.lock();
+        self.identity.lock().data_key = if on_disk { self.data_key() } else { Vec::new() };
+        self.save(&self.identity())
+    }
+
+    /// Further places to look for the leader, until the next renewal.
+    pub(super) fn learn_of(&self, controls: impl Iterator<Item = Node>) {
+        self.identity.lock().controls.extend(controls);
     }
 
     fn present(&self, identity: Identity) -> Result<(), PkiError> {
@@ -120,6 +162,7 @@ impl Credentials {
 
     /// Takes on newly issued certificates.
     pub(super) fn renew(&self, issued: Identity) -> Result<(), StartError> {
+        let _saving = self.saving.lock();
         let Identity { key_pem, data_key, founding, .. } = self.identity();
         let identity = Identity { key_pem, data_key, founding, ..issued };
         self.present(identity.clone())?;

@@ -8,6 +8,7 @@ use rcgen::{CertificateParams, KeyPair};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 use zarpa_proto::certificate;
+use zarpa_proto::level::LEVEL;
 use zarpa_proto::trust::{self, NodeCertificate};
 use zarpa_proto::v1::members_client::MembersClient;
 use zarpa_proto::v1::{Identity, Invitation, JoinRequest, Node, RenewRequest, Role};
@@ -26,6 +27,7 @@ pub struct Enrolment<'a> {
     pub address: &'a str,
     pub join_token: Option<&'a str>,
     pub certificate_lifetime: Duration,
+    pub key_on_disk: bool,
 }
 
 /// The identity in `directory`, which is made first if there is none. A refusal writes nothing.
@@ -38,7 +40,13 @@ pub async fn enrol(directory: &Path, enrolment: &Enrolment<'_>) -> Result<Creden
         // A token for the node's own cluster may stay in its service file.
         return match invitation {
             Some(invitation) if invitation.ca_fingerprint != credentials.fingerprint => Err(StartError::Foreign),
-            _ => Ok(credentials),
+            Some(Invitation { ids, addresses, .. }) => {
+                // A cluster that has been restored may be somewhere else.
+                let control = |(id, address)| Node { id, address, role: Role::Control.into(), ..Node::default() };
+                credentials.learn_of(ids.into_iter().zip(addresses).map(control));
+                Ok(credentials)
+            }
+            None => Ok(credentials),
         };
     }
     if directory.join(STORE_FILE).exists() {
@@ -50,6 +58,15 @@ pub async fn enrol(directory: &Path, enrolment: &Enrolment<'_>) -> Result<Creden
         None => found(enrolment, &signing_request(&key_pem)?)?,
     };
     Credentials::create(directory, Identity { key_pem, ..identity })
+}
+
+/// For the one control node of a `state` that has come from a backup.
+pub(crate) fn enrol_restored(directory: &Path, state: &State, seal: &Seal, node: &Node) -> Result<(), StartError> {
+    /// It is renewed halfway, for as long as the node is then told.
+    const LIFETIME: Duration = Duration::from_secs(86_400);
+    let key_pem = KeyPair::generate().map_err(PkiError::from)?.serialize_pem();
+    let identity = authority::certify(state, seal, node, &signing_request(&key_pem)?, LIFETIME)?;
+    Credentials::create(directory, Identity { key_pem, data_key: seal.data_key(), ..identity }).map(drop)
 }
 
 fn signing_request(key_pem: &str) -> Result<String, PkiError> {
@@ -81,6 +98,8 @@ async fn join(invitation: Invitation, enrolment: &Enrolment<'_>, csr_pem: String
         name: enrolment.name.to_owned(),
         address: enrolment.address.to_owned(),
         csr_pem,
+        level: LEVEL,
+        keeps_no_key: !enrolment.key_on_disk,
     };
     let started = Instant::now();
     loop {
@@ -136,11 +155,11 @@ pub(crate) async fn keep_renewed(control: Arc<Control>) {
 /// A control node holds the issuers, so even one whose certificate has run out can renew it.
 async fn renew(control: &Control, identity: &Identity) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let csr_pem = signing_request(&identity.key_pem)?;
-    let issued = match &control.core {
-        Some(core) => {
+    let issued = match control.core.as_ref().zip(control.credentials.seal()) {
+        Some((core, seal)) => {
             let state = core.applied.state();
             let node = state.member(control.node().id, &control.node().name).ok_or("it is not a member")?;
-            authority::certify(&state, &core.seal, node, &csr_pem, control.config.certificate_lifetime)?
+            authority::certify(&state, &seal, node, &csr_pem, control.config.certificate_lifetime)?
         }
         None => {
             let leader = control.leader().ok_or("there is no leader")?;

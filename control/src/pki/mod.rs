@@ -3,12 +3,14 @@
 mod authority;
 mod credentials;
 mod enrol;
+pub(crate) mod recovery;
 mod seal;
+pub(crate) mod vault;
 
 pub(crate) use self::authority::{certify, public_key};
 pub use self::credentials::Credentials;
-pub(crate) use self::enrol::keep_renewed;
 pub use self::enrol::{Enrolment, enrol};
+pub(crate) use self::enrol::{enrol_restored, keep_renewed};
 pub(crate) use self::seal::Seal;
 
 #[derive(Debug, thiserror::Error)]
@@ -23,6 +25,12 @@ pub enum PkiError {
     Seal,
     #[error("the identity is incomplete")]
     Incomplete,
+}
+
+impl From<PkiError> for tonic::Status {
+    fn from(error: PkiError) -> Self {
+        Self::internal(error.to_string())
+    }
 }
 
 pub(crate) fn random<const N: usize>() -> [u8; N] {

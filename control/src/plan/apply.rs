@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use zarpa_proto::check;
 use zarpa_proto::key::Key;
-use zarpa_proto::name::ROUTES_ADD;
-use zarpa_proto::v1::{App, Manifest, Problem, Route};
+use zarpa_proto::name::RESERVED_OWNERS;
+use zarpa_proto::v1::{App, Manifest, Port, Problem, Route};
 
 use super::Draft;
 use crate::state::Owner;
@@ -15,15 +15,20 @@ const NAMED: usize = 5;
 
 pub(super) fn manifest(draft: &mut Draft<'_>, mut manifest: Manifest, prune: bool) -> Result<(), Vec<Problem>> {
     let mut problems = check::manifest(&mut manifest);
-    if manifest.name == ROUTES_ADD {
-        problems.push(Problem::new("name", format!("the name {ROUTES_ADD:?} is reserved")));
+    if RESERVED_OWNERS.contains(&manifest.name.as_str()) {
+        problems.push(Problem::new("name", format!("the name {:?} is reserved", manifest.name)));
     }
     if !problems.is_empty() {
         return Err(problems);
     }
 
-    let listed: HashSet<Key> =
-        manifest.apps.iter().map(App::key).chain(manifest.routes.iter().map(Route::key)).collect();
+    let listed: HashSet<Key> = manifest
+        .apps
+        .iter()
+        .map(App::key)
+        .chain(manifest.routes.iter().map(Route::key))
+        .chain(manifest.ports.iter().map(Port::key))
+        .collect();
     let owner = Owner {
         project: manifest.project.clone(),
         environment: manifest.environment.clone(),
@@ -31,9 +36,10 @@ pub(super) fn manifest(draft: &mut Draft<'_>, mut manifest: Manifest, prune: boo
     };
     let is_route = |key: &&Key| key.as_str().starts_with(Key::ROUTES);
     let owned_routes = draft.before.owned_by(&owner).filter(is_route).count();
-    let (routes, apps): (Vec<_>, Vec<_>) =
+    let (routes, mut apps): (Vec<_>, Vec<_>) =
         draft.before.owned_by(&owner).filter(|key| !listed.contains(*key)).partition(is_route);
     routes.iter().chain(&apps).for_each(|key| draft.remove(key));
+    apps.retain(|key| key.as_str().starts_with(Key::APPS));
     draft.declare(&manifest);
 
     if !prune && !apps.is_empty() {
@@ -51,8 +57,7 @@ pub(super) fn manifest(draft: &mut Draft<'_>, mut manifest: Manifest, prune: boo
     }
     // Naming the routes reads them all, so it is done for the first few apps only.
     for app in apps.into_iter().filter(|app| draft.after.is_needed(app)).take(NAMED) {
-        let users: Vec<_> =
-            draft.after.routes("").filter(|route| route.needs().contains(app)).map(Route::key).collect();
+        let users: Vec<_> = draft.after.users_of(app).collect();
         let users: Vec<_> = users.iter().filter(|key| !listed.contains(*key)).collect();
         if !users.is_empty() {
             draft

@@ -1,17 +1,24 @@
 //! Undoing one revision, and nothing that came after it.
 
 use zarpa_proto::key::Key;
+use zarpa_proto::name::CLUSTER_DOMAIN;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{Delta, Manifest, Problem, Undo};
 
 use super::Draft;
-use crate::state::{State, digest_of};
+use crate::state::State;
 
 /// What it takes to get from after `delta` back to `before`.
 pub(crate) fn undo(before: &State, delta: &Delta) -> impl Iterator<Item = Undo> {
-    let put =
-        delta.put.iter().filter_map(|object| object.kind.as_ref()).map(|kind| (kind.key(), digest_of(kind).to_vec()));
+    // Deployments, fences and the names under the cluster domain follow from the rest.
+    let is_declared = |object: &Kind| {
+        !matches!(object, Kind::Deployment(_) | Kind::FencedList(_))
+            && !matches!(object, Kind::Route(route) if route.owner == CLUSTER_DOMAIN)
+    };
+    let put = delta.put.iter().filter_map(|object| object.kind.as_ref()).filter(move |kind| is_declared(kind));
+    let put = put.map(|kind| (kind.key(), kind.digest().to_vec()));
     let removed = delta.removed.iter().map(|key| (Key::from(key.as_str()), Vec::new()));
+    let removed = removed.filter(move |(key, _)| before.get(key).is_none_or(is_declared));
     put.chain(removed).map(|(key, after)| Undo {
         before: before.get(&key).cloned().map(Into::into),
         key: key.as_str().to_owned(),
@@ -37,7 +44,7 @@ pub(super) fn revision(draft: &mut Draft<'_>, number: u64) -> Result<(), Vec<Pro
             // Certificates come and go with their routes.
             Some(certificate @ Kind::Certificate(_)) if now.is_none() => draft.put(certificate),
             _ if matches!(now, Some(Kind::Certificate(_))) => {}
-            _ if now.map(digest_of).as_ref().map_or(&[][..], |digest| digest) != undo.after => {
+            _ if now.map(Kind::digest).as_ref().map_or(&[][..], |digest| digest) != undo.after => {
                 draft.problems.push(Problem::new(
                     "",
                     format!("{key} has changed since revision {number}: revert that change first"),
@@ -45,13 +52,14 @@ pub(super) fn revision(draft: &mut Draft<'_>, number: u64) -> Result<(), Vec<Pro
             }
             Some(Kind::App(app)) => restored.apps.push(app),
             Some(Kind::Route(route)) => restored.routes.push(route),
+            Some(Kind::Port(port)) => restored.ports.push(port),
             _ => removed.push(key),
         }
     }
     removed.iter().for_each(|key| draft.remove(key));
     draft.declare(&restored);
     for key in removed.iter().filter(|key| draft.after.is_needed(key)) {
-        draft.problems.push(Problem::new("", format!("{key} can't be removed: a later route uses it")));
+        draft.problems.push(Problem::new("", format!("{key} can't be removed: a later route or port uses it")));
     }
     Ok(())
 }

@@ -25,6 +25,7 @@ pub(super) fn add(draft: &mut Draft<'_>, mut route: Route, app: Option<App>) -> 
         name: ROUTES_ADD.to_owned(),
         apps: app.map(|app| App { name: UNNAMED.to_owned(), owner: String::new(), ..app }).into_iter().collect(),
         routes: vec![Route { owner: String::new(), ..route }],
+        ports: Vec::new(),
     };
     let problems = check::manifest(&mut manifest);
     if !problems.is_empty() {

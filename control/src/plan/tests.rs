@@ -9,7 +9,7 @@ struct Cluster(State);
 impl Cluster {
     /// The changes as `action name`, or the problems' messages.
     fn propose(&mut self, proposal: Proposal) -> Result<Vec<String>, String> {
-        let mut plan = plan(&self.0, proposal)
+        let mut plan = plan(&self.0, proposal, Author::default())
             .map_err(|problems| problems.into_iter().map(|problem| problem.message + "\n").collect::<String>())?;
         plan.delta.revision = self.0.revision() + u64::from(!plan.changes.is_empty());
         self.0.apply(&plan.delta);

@@ -24,6 +24,7 @@ use crate::state::State;
 
 /// A node that comes back within this many revisions gets a delta, and not everything.
 const REVISIONS_KEPT: usize = 32;
+const SMALL_COMMAND: usize = 16 << 10;
 
 /// The state as far as this node has applied it.
 pub(crate) struct Applied {
@@ -82,6 +83,10 @@ impl Image {
             meta: SnapshotMeta { last_log_id, last_membership: codec::last_membership(&self.mark) },
             snapshot: self,
         }
+    }
+
+    fn is_quick(&self, command: &[u8]) -> bool {
+        command.len() < SMALL_COMMAND && self.state.under(Key::STAGED, "").next().is_none()
     }
 
     /// What the command changes; `None` if it has been overtaken.
@@ -170,8 +175,9 @@ impl RaftStateMachine<Types> for Machine {
             let position = Some(codec::position(entry.log_id));
             let delta = match &entry.payload {
                 EntryPayload::Blank => None,
+                EntryPayload::Normal(command) if self.image.is_quick(&command.0) => self.image.execute(&command.0)?,
                 // A large change takes long enough to hold up heartbeats.
-                EntryPayload::Normal(command) => tokio::task::block_in_place(|| self.image.execute(&command.0))?,
+                EntryPayload::Normal(command) => crate::blocking(|| self.image.execute(&command.0)).await?,
                 EntryPayload::Membership(membership) => {
                     self.image.mark.membership = Some(codec::stored_membership(membership));
                     self.image.mark.membership_position = position;

@@ -16,18 +16,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
+use openraft::errors::LinearizableReadError;
 use openraft::{EmptyNode, ReadPolicy, SnapshotPolicy};
 use prost::Message;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tonic::Status;
+use zarpa_kernel::files;
 use zarpa_proto::v1::{Command, Identity, command};
 
 pub(crate) use self::machine::Applied;
+pub(crate) use self::recover::found_store;
 pub use self::recover::recover;
 pub(crate) use self::service::Service;
 pub(crate) use self::store::StoreError;
+use crate::STORE_FILE;
 use crate::peers::Peers;
-use crate::pki::Seal;
 
 openraft::declare_raft_types!(pub(crate) Types: D = Encoded, R = bool, Node = EmptyNode);
 
@@ -38,10 +41,14 @@ pub(crate) type Raft = openraft::Raft<Types, machine::Machine>;
 const HEARTBEAT_MS: u64 = 200;
 const ELECTION_MS: (u64, u64) = (600, 900);
 const QUORUM_TIMEOUT: Duration = Duration::from_millis(1500);
+const ASK_AGAIN: Duration = Duration::from_millis(50);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A snapshot is a free copy of the state, so the log is kept short.
 const SNAPSHOT_EVERY: u64 = 128;
 const ENTRIES_KEPT: u64 = 128;
+
+/// An empty file that tells a lost store from one that has yet to be made.
+const STORE_MARK: &str = "control.made";
 
 pub(crate) const NO_QUORUM: &str =
     "the cluster has no quorum: a majority of its voters must be up and reach each other";
@@ -62,24 +69,36 @@ impl fmt::Display for Encoded {
     }
 }
 
+fn has_store(directory: &Path) -> bool {
+    directory.join(STORE_FILE).metadata().is_ok_and(|file| file.len() > 0)
+}
+
 /// What only a control node has.
 pub(crate) struct Core {
     pub(crate) raft: Raft,
     pub(crate) applied: Arc<Applied>,
-    pub(crate) seal: Seal,
+    store: store::Store,
 }
 
 impl Core {
     pub(crate) async fn start(
-        path: &Path,
+        directory: &Path,
         identity: &Identity,
-        id: u64,
+        has_served: bool,
         peers: Arc<Peers>,
     ) -> Result<Self, crate::StartError> {
         let failed = |error: &dyn fmt::Display| crate::StartError::Raft(error.to_string());
-        let (store, contents) = store::Store::open(path)?;
+        let (id, mark) = (identity.node.as_ref().map_or(0, |node| node.id), directory.join(STORE_MARK));
+        // A voter that forgot its votes could split the cluster, and the first node would found it again.
+        if (has_served || mark.exists()) && !has_store(directory) {
+            return Err(crate::StartError::NoStore);
+        }
+        let (store, contents) = store::Store::open(&directory.join(STORE_FILE))?;
+        if !mark.exists() {
+            files::write_whole(&mark, b"").map_err(|error| crate::StartError::File(mark, error))?;
+        }
         let log = log::Log::new(store.clone(), contents.log);
-        let machine = machine::Machine::new(store, &contents.applied, contents.objects);
+        let machine = machine::Machine::new(store.clone(), &contents.applied, contents.objects);
         let applied = machine.applied();
         let config = openraft::Config {
             heartbeat_interval: HEARTBEAT_MS,
@@ -103,7 +122,11 @@ impl Core {
         {
             raft.trigger().elect(false).await.map_err(|error| failed(&error))?;
         }
-        Ok(Self { raft, applied, seal: Seal::new(&identity.data_key)? })
+        Ok(Self { raft, applied, store })
+    }
+
+    pub(crate) async fn close_store(&self) {
+        let _ = self.store.flush(store::Write::Close).await;
     }
 
     pub(crate) fn metrics(&self) -> openraft::RaftMetrics<Types> {
@@ -112,8 +135,19 @@ impl Core {
 
     /// Succeeds if this node leads now, once its state has every acknowledged write.
     pub(crate) async fn confirm(&self) -> Result<(), Status> {
-        let linearizer = timeout(QUORUM_TIMEOUT, self.raft.get_read_linearizer(ReadPolicy::ReadIndex)).await;
-        let linearizer = linearizer.ok().and_then(Result::ok).ok_or_else(|| Status::unavailable(NO_QUORUM))?;
+        let answered = async {
+            loop {
+                // One round of heartbeats may be late on a busy machine.
+                match self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await {
+                    Err(error) if matches!(error.api_error(), Some(LinearizableReadError::QuorumNotEnough(_))) => {
+                        sleep(ASK_AGAIN).await;
+                    }
+                    answer => return answer.ok(),
+                }
+            }
+        };
+        let linearizer =
+            timeout(QUORUM_TIMEOUT, answered).await.ok().flatten().ok_or_else(|| Status::unavailable(NO_QUORUM))?;
         let ready = timeout(COMMIT_TIMEOUT, linearizer.await_ready(&self.raft)).await;
         ready.ok().and_then(Result::ok).map(drop).ok_or_else(|| Status::unavailable(NO_QUORUM))
     }

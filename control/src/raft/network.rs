@@ -122,7 +122,7 @@ impl RaftNetworkV2<Types> for Link {
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let Image { mark, state } = snapshot.snapshot;
-        let parts = tokio::task::block_in_place(|| parts::split_delta(state.everything()));
+        let parts = crate::blocking(|| parts::split_delta(state.everything())).await;
         let parts = parts.into_iter().map(|part| SnapshotPart { part: Some(part), ..SnapshotPart::default() });
         let last = SnapshotPart { part: None, vote: Some(codec::ballot(vote)), applied: Some(mark) };
         let (mut client, stream) = (self.client()?, tokio_stream::iter(parts.chain([last]).collect::<Vec<_>>()));

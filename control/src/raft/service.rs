@@ -66,7 +66,7 @@ impl raft_server::Raft for Service {
             if objects.put.iter().any(|object| object.kind.is_none()) {
                 return Err(Status::failed_precondition("the snapshot is from a newer version"));
             }
-            let image = tokio::task::block_in_place(|| Image::new(mark, objects));
+            let image = crate::blocking(|| Image::new(mark, objects)).await;
             let response = self.0.install_full_snapshot(codec::vote(vote), image.into_snapshot()).await;
             return Ok(Response::new(codec::ballot(response.map_err(stopped)?.vote)));
         }

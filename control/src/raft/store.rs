@@ -30,6 +30,12 @@ pub struct StoreError {
     cause: Box<Cause>,
 }
 
+impl StoreError {
+    pub(crate) fn is_from_newer_version(&self) -> bool {
+        matches!(*self.cause, Cause::Newer(_))
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 enum Cause {
     #[error("it is in format {0}, and this version reads format {FORMAT}: run a newer zctl")]
@@ -66,6 +72,8 @@ pub(super) enum Write {
     /// From this index on.
     Truncate(u64),
     Purge(LogPosition),
+    /// It is done once the file is closed. Nothing after it is written.
+    Close,
     /// `replace` first drops every object.
     Apply {
         applied: Applied,
@@ -148,6 +156,7 @@ fn keep_writing(database: Database, path: &Path, writes: &mpsc::Receiver<(Write,
     while let Ok(first) = writes.recv() {
         let (batch, waiting): (Vec<_>, Vec<_>) = [first].into_iter().chain(writes.try_iter().take(MAX_BATCH)).unzip();
         let flush = waiting.iter().any(Option::is_some) || unflushed.len() >= MAX_BATCH;
+        let closes = batch.iter().any(|write| matches!(write, Write::Close));
         let (mut from, mut complained) = (unflushed.len(), false);
         unflushed.extend(batch);
         loop {
@@ -161,6 +170,10 @@ fn keep_writing(database: Database, path: &Path, writes: &mpsc::Receiver<(Write,
         }
         if flush {
             unflushed.clear();
+        }
+        if closes {
+            drop(database);
+            return waiting.into_iter().flatten().for_each(|done| done());
         }
         waiting.into_iter().flatten().for_each(|done| done());
     }
@@ -186,6 +199,7 @@ fn fill(transaction: &WriteTransaction, writes: &[Write]) -> Result<(), Box<Caus
                     log.insert(entry.position.unwrap_or_default().index, &entry.encode_to_vec()[..])?;
                 }
             }
+            Write::Close => {}
             Write::Truncate(from) => log.retain_in(*from.., |_, _| false)?,
             Write::Purge(last) => {
                 log.retain_in(..=last.index, |_, _| false)?;

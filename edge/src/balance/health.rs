@@ -7,15 +7,15 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, StatusCode, Version};
+use http::{Method, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use zarpa_proto::units::format_duration;
-use zarpa_proto::v1::Health;
 
 use super::{App, Member, Peer};
-use crate::message::{Fault, Fields, Framing, RequestHead, Sink};
-use crate::upstream::{Call, dial};
+use crate::message::{Fault, Fields, RequestHead, Sink};
+use crate::proxy_protocol;
+use crate::upstream::{Call, Purpose, dial, dial_datagrams};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -45,19 +45,27 @@ impl Check {
 pub(super) async fn watch(app: Arc<App>, member: Member) {
     let (Some(health), Some(check)) = (&app.spec.health, &member.check) else { return };
     let peer = &member.peer;
-    let request = request(health, &app.spec.upstreams[member.upstream]);
+    let request = request(&health.path, &health.host, &app.spec.upstreams[member.upstream]);
     let patience = Duration::from_millis(health.timeout_ms);
     let mut ticks = interval(Duration::from_millis(health.interval_ms.max(1)));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut failures = 0_u32;
+    let header = proxy_protocol::header(app.spec.proxy_protocol, None);
+    let checked = async || {
+        if health.tcp {
+            return dial(peer, Purpose::Stream(None), &header).await.map(drop).map_err(|error| error.detail);
+        }
+        if health.path.is_empty() {
+            return knock(peer, patience / 2).await;
+        }
+        let status = probe(peer, &request, &header).await?.as_u16();
+        if health.passes(status) { Ok(()) } else { Err(format!("status {status}")) }
+    };
     loop {
         ticks.tick().await;
-        let outcome = match timeout(patience, probe(peer, &request)).await {
-            Ok(Ok(status)) if passes(health, status) => Ok(()),
-            Ok(Ok(status)) => Err(format!("status {}", status.as_u16())),
-            Ok(Err(why)) => Err(why),
-            Err(_) => Err(format!("no answer in {}", format_duration(patience))),
-        };
+        let outcome = timeout(patience, checked())
+            .await
+            .unwrap_or_else(|_| Err(format!("no answer in {}", format_duration(patience))));
         let before = check.verdict();
         match outcome {
             Ok(()) => {
@@ -74,7 +82,11 @@ pub(super) async fn watch(app: Arc<App>, member: Member) {
                 if before == Verdict::Passing && failures < health.fails {
                     continue;
                 }
-                *check.complaint.lock() = format!("health check of {}: {why}", health.path);
+                *check.complaint.lock() = if health.path.is_empty() {
+                    format!("health check: {why}")
+                } else {
+                    format!("health check of {}: {why}", health.path)
+                };
                 check.verdict.store(Verdict::Failing as u8, Relaxed);
                 if before != Verdict::Failing {
                     tracing::warn!("upstream {peer} of app {} is unhealthy: {why}", app.spec.name);
@@ -84,15 +96,15 @@ pub(super) async fn watch(app: Arc<App>, member: Member) {
     }
 }
 
-fn passes(health: &Health, status: StatusCode) -> bool {
-    match health.status {
-        0 => status.is_success() || status.is_redirection(),
-        wanted => u32::from(status.as_u16()) == wanted,
-    }
+/// An empty datagram. Silence passes: all that UDP can show is that a port is closed.
+async fn knock(peer: &Peer, patience: Duration) -> Result<(), String> {
+    let socket = dial_datagrams(peer, None).map_err(|error| error.detail)?;
+    let refused = async { socket.send(&[]).await.and(socket.recv(&mut [0]).await) };
+    timeout(patience, refused).await.unwrap_or(Ok(0)).map(drop).map_err(|error| error.to_string())
 }
 
-fn request(health: &Health, upstream: &str) -> RequestHead {
-    let host = match health.host.as_str() {
+pub(super) fn request(target: &str, host: &str, upstream: &str) -> RequestHead {
+    let host = match host {
         "" if upstream.starts_with("unix:/") => "localhost",
         "" => upstream,
         host => host,
@@ -100,20 +112,12 @@ fn request(health: &Health, upstream: &str) -> RequestHead {
     let mut fields = Fields::default();
     fields.push("Host", host);
     fields.push("User-Agent", "zarpa-health");
-    RequestHead {
-        method: Method::GET,
-        target: Bytes::from(health.path.clone()),
-        version: Version::HTTP_11,
-        fields,
-        framing: Framing::default(),
-        upgrade: false,
-        accepts_trailers: false,
-    }
+    RequestHead::new(Method::GET, Bytes::from(target.to_owned()), fields)
 }
 
 /// On a connection of its own: an upstream that can't take a new one is not healthy.
-async fn probe(peer: &Peer, request: &RequestHead) -> Result<StatusCode, String> {
-    let connection = dial(peer, false).await.map_err(|error| error.detail)?;
+pub(super) async fn probe(peer: &Peer, request: &RequestHead, header: &[u8]) -> Result<StatusCode, String> {
+    let connection = dial(peer, Purpose::Requests, header).await.map_err(|error| error.detail)?;
     let exchange = async {
         let mut call = Call::start(connection, request)?;
         poll_fn(|cx| call.poll_flush(cx)).await?;

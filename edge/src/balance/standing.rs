@@ -26,7 +26,7 @@ struct Record {
     strikes: u32,
     ejections: u32,
     ejected_until: Option<Instant>,
-    last_failure: String,
+    last_failure: Option<String>,
 }
 
 impl Standing {
@@ -34,7 +34,8 @@ impl Standing {
         self.blemished.load(Relaxed) && self.record.lock().ejected_until.is_some_and(|until| now < until)
     }
 
-    pub(crate) fn complaint(&self) -> String {
+    /// Why it was last ejected, unless it has answered since.
+    pub(crate) fn complaint(&self) -> Option<String> {
         self.record.lock().last_failure.clone()
     }
 
@@ -64,7 +65,7 @@ impl Standing {
         }
         record.ejected_until = Some(now + FIRST_EJECTION * (1 << record.ejections.min(MAX_DOUBLINGS)));
         record.ejections = record.ejections.saturating_add(1);
-        why.clone_into(&mut record.last_failure);
+        record.last_failure = Some(why.to_owned());
         let is_news = record.ejections == 1;
         drop(record);
         if is_news {
@@ -90,8 +91,10 @@ mod tests {
             now += Duration::from_secs(seconds);
             assert!(standing.is_ejected(now - Duration::from_millis(1)) && !standing.is_ejected(now));
         }
+        assert_eq!(standing.complaint().as_deref(), Some("reset"));
         standing.answered();
         standing.failed("a", "reset", now);
         assert!(!standing.is_ejected(now));
+        assert_eq!(standing.complaint(), None);
     }
 }

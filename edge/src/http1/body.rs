@@ -8,7 +8,7 @@ use http::Version;
 
 use super::engine::{Chunk, Chunks};
 use super::sizes::SizeLines;
-use crate::message::{Fault, Fields, Frame, Framing, Kind, Sink, Source};
+use crate::message::{Bare, Fault, Fields, Frame, Framing, Kind, Sink, Source};
 use crate::wire::Wire;
 
 pub(crate) struct Bodies {
@@ -108,6 +108,11 @@ impl Bodies {
 }
 
 impl Source for Bodies {
+    fn bare_input(&mut self) -> Option<Bare<'_>> {
+        let Reading::Length(left) = &mut self.reading else { return None };
+        (self.wire.is_plain() && self.wire.input.is_empty()).then_some(Bare { wire: &mut self.wire, left })
+    }
+
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, Fault>> {
         loop {
             let input = &mut self.wire.input;
@@ -153,6 +158,15 @@ impl Source for Bodies {
 }
 
 impl Sink for Bodies {
+    fn bare_output(&mut self) -> Option<Bare<'_>> {
+        let Writing::Length(left @ 1..) = &mut self.writing else { return None };
+        self.wire.is_plain().then_some(Bare { wire: &mut self.wire, left })
+    }
+
+    fn backlog(&mut self) -> usize {
+        self.wire.queued()
+    }
+
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         self.wire.poll_room(cx).map_err(Fault::from)
     }

@@ -85,6 +85,10 @@ impl Call {
         Ok(head)
     }
 
+    pub(crate) fn has_sent_all(&self, cx: &mut Context<'_>) -> bool {
+        self.bodies.wire.poll_sent(cx).is_ready()
+    }
+
     /// The connection, if it stands exactly between two messages.
     pub(crate) fn into_idle(self) -> Option<Wire> {
         let bodies = self.bodies;

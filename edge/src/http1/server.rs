@@ -1,10 +1,11 @@
 //! A client's HTTP/1 connection, from one request to the next.
 
 use std::future::poll_fn;
-use std::task::{Context, Poll};
+use std::ops::ControlFlow;
+use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use http::{StatusCode, Version};
+use http::{HeaderValue, StatusCode, Version};
 use tokio::time::Instant;
 
 use super::body::{Bodies, Reading, Writing, is_persistent};
@@ -24,6 +25,7 @@ const MAX_READ_AHEAD: usize = 4 << 10;
 
 struct Connection<'a> {
     worker: &'a Worker,
+    http3_offer: Option<&'a HeaderValue>,
     bodies: Bodies,
     version: Version,
     is_head: bool,
@@ -31,31 +33,21 @@ struct Connection<'a> {
     aborted: bool,
 }
 
-/// The first request's head is due by `head_due`.
-pub(crate) async fn serve(worker: &Worker, client: &Client, wire: Wire, head_due: Instant) {
-    let mut connection = Connection::new(worker, wire);
-    let mut deadline = Deadline::default();
-    let (mut due, mut idle) = (head_due, false);
-    let unread = loop {
-        let head = connection.read_head(client, &mut deadline, due, idle).await;
-        match head.map(|length| length.and_then(|length| connection.begin_request(length))) {
-            None => break false,
-            Some(Err(refusal)) => {
-                connection.distrust();
-                request::refuse(worker, client, refusal, &mut connection, &mut deadline).await;
-                break true;
+/// The first request's head is due by `due`. An `async fn` would hold each of its arguments twice.
+pub(crate) fn serve(worker: &Worker, client: Client, wire: Wire, mut due: Instant) -> impl Future<Output = ()> {
+    let mut connection = Connection { http3_offer: worker.http3_offer(&client), ..Connection::new(worker, wire) };
+    async move {
+        let (mut deadline, mut idle) = (Deadline::default(), false);
+        let unread = loop {
+            let Some(head) = connection.read_head(&client, &mut deadline, due, idle).await else { break false };
+            // Boxed, so that an idle connection does not carry the state of a request.
+            match Box::pin(connection.answer(&client, head, &mut deadline)).await {
+                ControlFlow::Continue(ended) => (due, idle) = (ended + worker.limits().idle_timeout, true),
+                ControlFlow::Break(unread) => break unread,
             }
-            Some(Ok(mut head)) => {
-                let ended = request::handle(worker, client, &mut head, &mut connection, &mut deadline).await;
-                let bodies = &connection.bodies;
-                if connection.aborted || !bodies.keep_alive || !bodies.is_read() {
-                    break !bodies.is_read() || !bodies.wire.input.is_empty();
-                }
-                (due, idle) = (ended + worker.limits().idle_timeout, true);
-            }
-        }
-    };
-    connection.close(&mut deadline, unread).await;
+        };
+        Box::pin(connection.close(&mut deadline, unread)).await;
+    }
 }
 
 /// Tells a client that speaks plain HTTP to the HTTPS port what it has done.
@@ -72,6 +64,7 @@ impl<'a> Connection<'a> {
     fn new(worker: &'a Worker, wire: Wire) -> Self {
         Self {
             worker,
+            http3_offer: None,
             bodies: Bodies::new(wire),
             version: Version::HTTP_11,
             is_head: false,
@@ -112,13 +105,36 @@ impl<'a> Connection<'a> {
                     Poll::Ready(Ok(1..)) => {}
                     Poll::Ready(_) => return Poll::Ready(None),
                     Poll::Pending if wire.input.is_empty() => {
-                        return deadline.poll(cx, self.worker.cut_short(due)).map(|()| None);
+                        let usual = if idle { limits.idle_timeout } else { limits.head_timeout };
+                        return deadline.poll(cx, self.worker.cut_short(client, due, usual)).map(|()| None);
                     }
                     Poll::Pending => return deadline.poll(cx, due).map(|()| Some(Err(Refusal::ClientTimeout))),
                 }
             }
         })
         .await
+    }
+
+    /// Goes on with the time at which the request has ended, or breaks off with whether the client may still be sending.
+    async fn answer(
+        &mut self,
+        client: &Client,
+        head: Result<usize, Refusal>,
+        deadline: &mut Deadline,
+    ) -> ControlFlow<bool, Instant> {
+        let mut head = match head.and_then(|length| self.begin_request(length)) {
+            Ok(head) => head,
+            Err(refusal) => {
+                self.distrust();
+                Box::pin(request::refuse(self.worker, client, refusal, self, deadline)).await;
+                return ControlFlow::Break(true);
+            }
+        };
+        let ended = request::handle(self.worker, client, &mut head, self, deadline).await;
+        if self.aborted || !self.bodies.keep_alive || !self.bodies.is_read() {
+            return ControlFlow::Break(!self.bodies.is_read() || !self.bodies.wire.input.is_empty());
+        }
+        ControlFlow::Continue(ended)
     }
 
     fn begin_request(&mut self, length: usize) -> Result<RequestHead, Refusal> {
@@ -153,7 +169,8 @@ impl<'a> Connection<'a> {
         if !self.aborted {
             return linger::close(wire, deadline, unread).await;
         }
-        deadline.run(Instant::now() + linger::PAUSE, poll_fn(|cx| wire.poll_flush(cx))).await;
+        let sent = poll_fn(|cx| ready!(wire.poll_flush(cx)).map_or(Poll::Ready(Ok(())), |()| wire.poll_sent(cx)));
+        deadline.run(Instant::now() + linger::PAUSE, sent).await;
         // Any other framing shows the cut by itself.
         if writing == Writing::UntilClose {
             wire.reset();
@@ -219,6 +236,9 @@ impl Downstream for Connection<'_> {
             out.extend_from_slice(b"Connection: Upgrade\r\n\r\n");
             self.bodies.become_tunnel();
         } else {
+            if let Some(offer) = self.http3_offer {
+                [b"Alt-Svc: ", offer.as_bytes(), b"\r\n"].into_iter().for_each(|part| out.extend_from_slice(part));
+            }
             match (keep_alive, modern) {
                 (true, true) => {}
                 (true, false) => out.extend_from_slice(b"Connection: keep-alive\r\n"),
@@ -237,7 +257,11 @@ impl Downstream for Connection<'_> {
 
     fn presence(&mut self, cx: &mut Context<'_>) -> Presence {
         // Reading the body shows a departure by itself.
-        while !self.half_closed && self.bodies.is_read() && self.bodies.wire.input.len() < MAX_READ_AHEAD {
+        if self.bodies.is_read() || self.half_closed { self.presence_while_unread(cx) } else { Presence::Present }
+    }
+
+    fn presence_while_unread(&mut self, cx: &mut Context<'_>) -> Presence {
+        while !self.half_closed && self.bodies.wire.input.len() < MAX_READ_AHEAD {
             match self.bodies.wire.poll_fill(cx) {
                 Poll::Ready(Ok(0)) => self.half_closed = true,
                 Poll::Ready(Err(_)) => return Presence::Gone,

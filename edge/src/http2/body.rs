@@ -5,8 +5,8 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use h2::{RecvStream, SendStream};
 
-use super::{to_fields, to_map};
-use crate::message::{Fault, Frame, Framing, Kind, Sink, Source};
+use super::{to_map, to_trailers};
+use crate::message::{Fault, Frame, Framing, Sink, Source};
 
 /// A piece keeps its whole read buffer alive while it is queued, so a small one is copied.
 const COPY_BELOW: usize = 512;
@@ -32,16 +32,7 @@ impl Source for Bodies {
             let _ = stream.flow_control().release_capacity(data.len());
             return Poll::Ready(Ok(if stream.is_end_stream() { Frame::Last(data) } else { Frame::Data(data) }));
         }
-        Poll::Ready(Ok(match ready!(stream.poll_trailers(cx))? {
-            Some(trailers) => {
-                let mut fields = to_fields(&trailers);
-                fields.remove_hop_by_hop(false);
-                fields.remove(&[Kind::Host]);
-                fields.remove(Kind::PROVENANCE);
-                Frame::Trailers(Box::new(fields))
-            }
-            None => Frame::Last(Bytes::new()),
-        }))
+        Poll::Ready(Ok(ready!(stream.poll_trailers(cx))?.as_ref().map_or(Frame::Last(Bytes::new()), to_trailers)))
     }
 }
 

@@ -5,14 +5,16 @@
 
 mod body;
 mod client;
+mod head;
 mod link;
 mod server;
 
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 
 pub(crate) use self::client::{Call, Channel};
+pub(crate) use self::head::{look_for_body, to_head};
 pub(crate) use self::server::{PREFACE, serve};
-use crate::message::{Fault, Fields, Framing, Kind};
+use crate::message::{Fault, Fields, Frame, Framing, Kind};
 
 /// What a peer may send on one stream before we have passed it on.
 const STREAM_WINDOW: u32 = 512 << 10;
@@ -27,7 +29,15 @@ fn to_fields(map: &HeaderMap) -> Fields {
     fields
 }
 
-fn to_map(fields: &Fields, framing: Framing) -> Result<HeaderMap, Fault> {
+pub(crate) fn to_trailers(map: &HeaderMap) -> Frame {
+    let mut fields = to_fields(map);
+    fields.remove_hop_by_hop(false);
+    fields.remove(&[Kind::Host]);
+    fields.remove(Kind::PROVENANCE);
+    Frame::Trailers(Box::new(fields))
+}
+
+pub(crate) fn to_map(fields: &Fields, framing: Framing) -> Result<HeaderMap, Fault> {
     const INVALID: Fault = Fault::Malformed("a field that HTTP/2 can't carry");
     let mut map = HeaderMap::try_with_capacity(fields.len() + 2).map_err(|_| INVALID)?;
     for (_, name, value) in fields.iter().filter(|(kind, ..)| *kind != Kind::Host) {

@@ -9,18 +9,17 @@ use std::time::Duration;
 use bytes::Bytes;
 use h2::server::SendResponse;
 use h2::{Reason, RecvStream};
-use http::{Method, Request, Response, Version, header, request};
+use http::{Request, Response, StatusCode, header};
 use tokio::time::Instant;
-use zarpa_proto::host;
 
 use super::body::Bodies;
 use super::link::Link;
-use super::{SEND_BUFFER, STREAM_WINDOW, to_fields, to_map};
+use super::{SEND_BUFFER, STREAM_WINDOW, look_for_body, to_head, to_map};
 use crate::answer::Refusal;
 use crate::connection::Client;
 use crate::deadline::Deadline;
 use crate::linger;
-use crate::message::{Downstream, Fault, Frame, Framing, Kind, Presence, RequestHead, ResponseHead, Sink, Source};
+use crate::message::{Downstream, Fault, Framing, Presence, RequestHead, ResponseHead, Sink, Source};
 use crate::settings::Limits;
 use crate::wire::Wire;
 use crate::worker::Worker;
@@ -29,10 +28,9 @@ pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// Bounds what one client's uploads can hold in memory.
 const CONNECTION_WINDOW: u32 = 8 << 20;
+const MAX_WINDOW: u32 = u32::MAX >> 2;
 /// How long a client that was sent GOAWAY, and has nothing open, gets to acknowledge it.
 const GOAWAY_GRACE: Duration = Duration::from_secs(1);
-/// How long a GET that leaves its stream open gets to show that it has no body after all.
-const BODY_GRACE: Duration = Duration::from_millis(250);
 
 /// What the streams of a connection share.
 struct Session {
@@ -59,6 +57,8 @@ struct Stream {
     bodies: Bodies,
     session: Rc<Session>,
     cancelled: bool,
+    /// It asks for a WebSocket.
+    is_tunnel: bool,
 }
 
 /// The client's preface is due by `preface_due`.
@@ -67,7 +67,9 @@ pub(crate) async fn serve(worker: Rc<Worker>, client: Client, wire: Wire, prefac
     let link = Link::from_client(wire);
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
+        // Uploads that wait unread for one app must not stall another's on a gateway's shared connection.
+        .initial_connection_window_size(if client.node.is_some() { MAX_WINDOW } else { CONNECTION_WINDOW })
+        .enable_connect_protocol()
         .max_concurrent_streams(limits.streams)
         .max_pending_accept_reset_streams(limits.streams as usize)
         // Above our own limit, so that the usual 431 is ours and gives its reason.
@@ -102,6 +104,9 @@ impl Connection {
         while let Poll::Ready(next) = self.h2.poll_accept(cx) {
             let Some(Ok((request, respond))) = next else { return Poll::Ready(next.is_none()) };
             self.accept(request, respond, &limits);
+            if self.session.client.is_excess {
+                self.go_away();
+            }
         }
         let flushed = match self.link.flush(cx) {
             Poll::Ready(Err(_)) => return Poll::Ready(false),
@@ -116,7 +121,11 @@ impl Connection {
         if let Some((_, due)) = self.head_due {
             return self.deadline.poll(cx, due).map(|()| false);
         }
-        let patience = if self.going_away && flushed { GOAWAY_GRACE } else { limits.idle_timeout };
+        let patience = if (self.going_away && flushed) || self.session.client.is_excess {
+            GOAWAY_GRACE
+        } else {
+            self.session.worker.patience(limits.idle_timeout)
+        };
         while self.deadline.poll(cx, self.session.last_active.get() + patience).is_ready() {
             if self.session.open.get() > 0 {
                 self.session.last_active.set(Instant::now());
@@ -147,47 +156,9 @@ impl Connection {
         let has_body = !body.is_end_stream();
         let mut bodies = Bodies::default();
         bodies.incoming = Some(body);
-        let stream = Stream { respond, bodies, session: self.session.clone(), cancelled: false };
+        let stream = Stream { respond, bodies, session: self.session.clone(), cancelled: false, is_tunnel: false };
         tokio::task::spawn_local(stream.run(to_head(parts, has_body, limits)));
     }
-}
-
-fn to_head(parts: request::Parts, has_body: bool, limits: &Limits) -> Result<RequestHead, Refusal> {
-    let mut fields = to_fields(&parts.headers);
-    if let Some(authority) = parts.uri.authority().map(|authority| authority.as_str().as_bytes()) {
-        if fields.get(Kind::Host).is_some_and(|named| host::from_authority(named) != host::from_authority(authority)) {
-            return Err(Refusal::BadRequest("Host differs from :authority"));
-        }
-        fields.remove(&[Kind::Host]);
-        fields.push("host", authority);
-    }
-    if parts.headers.get_all(header::HOST).iter().nth(1).is_some() {
-        return Err(Refusal::BadRequest("repeated Host"));
-    }
-    let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
-    let size = fields.size() + target.len();
-    // HTTP/2 clients split the cookie for the sake of compression (RFC 9113, 8.2.3).
-    if fields.all(Kind::Cookie).nth(1).is_some() {
-        fields.join(Kind::Cookie, "cookie", "; ", None);
-    }
-    if size > limits.head_size || fields.len() > limits.head_fields {
-        return Err(Refusal::HeadTooLarge);
-    }
-    let length = fields.content_length();
-    if fields.tokens(Kind::ContentLength).count() > usize::from(length.is_some()) {
-        return Err(Refusal::BadRequest("ambiguous Content-Length"));
-    }
-    let accepts_trailers = fields.has(Kind::Te);
-    fields.remove_hop_by_hop(false);
-    Ok(RequestHead {
-        target: Bytes::copy_from_slice(target.as_bytes()),
-        method: parts.method,
-        version: Version::HTTP_2,
-        fields,
-        framing: Framing { length, has_body },
-        upgrade: false,
-        accepts_trailers,
-    })
 }
 
 impl Stream {
@@ -200,27 +171,13 @@ impl Stream {
         }
         let ended = match head {
             Ok(mut head) => {
-                self.look_for_body(&mut head, &mut deadline).await;
+                self.is_tunnel = head.upgrade;
+                self.bodies.peeked = look_for_body(&mut head, &mut self.bodies, &mut deadline).await;
                 crate::request::handle(worker, client, &mut head, &mut self, &mut deadline).await
             }
             Err(refusal) => crate::request::refuse(worker, client, refusal, &mut self, &mut deadline).await,
         };
         session.last_active.set(ended);
-    }
-
-    /// Some clients end a GET with an empty frame of its own. Taken for a body, that would reach an
-    /// HTTP/1 upstream as a chunked GET, which many refuse.
-    async fn look_for_body(&mut self, head: &mut RequestHead, deadline: &mut Deadline) {
-        let unusual = head.method.is_safe() || head.method == Method::DELETE;
-        if !head.framing.has_body || !unusual || head.framing.length.is_some_and(|length| length > 0) {
-            return;
-        }
-        match deadline.run(Instant::now() + BODY_GRACE, poll_fn(|cx| self.bodies.poll_frame(cx))).await {
-            Some(Ok(Frame::Last(data))) if data.is_empty() => head.framing.has_body = false,
-            Some(Ok(frame)) => self.bodies.peeked = Some(frame),
-            // The next read meets the same error.
-            Some(Err(_)) | None => {}
-        }
     }
 }
 
@@ -237,6 +194,18 @@ impl Downstream for Stream {
             return Ok(self.respond.send_informational(response)?);
         }
         *response.headers_mut() = to_map(&head.fields, head.framing)?;
+        if let Some(offer) = self.session.worker.http3_offer(&self.session.client) {
+            response.headers_mut().insert(header::ALT_SVC, offer.clone());
+        }
+        // Here it is a 2xx that says that the tunnel is open.
+        if head.status == StatusCode::SWITCHING_PROTOCOLS {
+            *response.status_mut() = StatusCode::OK;
+            [header::UPGRADE, header::SEC_WEBSOCKET_ACCEPT]
+                .iter()
+                .for_each(|name| drop(response.headers_mut().remove(name)));
+        } else if self.is_tunnel && head.status.is_success() {
+            *response.status_mut() = StatusCode::BAD_GATEWAY;
+        }
         self.bodies.outgoing = Some(self.respond.send_response(response, !head.framing.has_body)?);
         Ok(())
     }
@@ -248,6 +217,11 @@ impl Downstream for Stream {
         };
         self.cancelled = reset.is_ready();
         if self.cancelled { Presence::Gone } else { Presence::Present }
+    }
+
+    fn decline(&mut self) -> bool {
+        self.abort(Reason::REFUSED_STREAM);
+        true
     }
 
     fn abort(&mut self, reason: Reason) {

@@ -171,6 +171,21 @@ impl Fields {
         self.iter().find(|(_, other, _)| other.eq_ignore_ascii_case(name.as_bytes())).map(|(_, _, value)| value)
     }
 
+    pub(crate) fn all_named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a [u8]> {
+        self.iter().filter(|(_, other, _)| other.eq_ignore_ascii_case(name.as_bytes())).map(|(_, _, value)| value)
+    }
+
+    /// Also those that spell it with `_` for `-`, which CGI and its heirs would take for it.
+    pub(crate) fn remove_alike(&mut self, name: &str) {
+        let fold = |byte: &u8| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+        self.entries.retain(|entry| !self.text[entry.name()].iter().map(fold).eq(name.as_bytes().iter().map(fold)));
+    }
+
+    pub(crate) fn set(&mut self, name: &str, value: impl AsRef<[u8]>) {
+        self.remove_alike(name);
+        self.push(name, value);
+    }
+
     /// The items of the comma-separated lists in all fields of a kind.
     pub(crate) fn tokens(&self, kind: Kind) -> impl Iterator<Item = &[u8]> {
         self.all(kind).flat_map(|value| value.split(|&b| b == b',')).map(<[u8]>::trim_ascii)

@@ -9,8 +9,9 @@ use bytes::Bytes;
 use http::{Method, StatusCode, Version};
 
 pub(crate) use self::fields::{Fields, Kind};
+use crate::wire::Wire;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct RequestHead {
     pub(crate) method: Method,
     /// Path and query as sent, or `*`.
@@ -24,7 +25,7 @@ pub(crate) struct RequestHead {
     pub(crate) accepts_trailers: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ResponseHead {
     pub(crate) status: StatusCode,
     /// Only where it is not the usual one.
@@ -62,10 +63,20 @@ pub(crate) enum Fault {
     Unprocessed,
 }
 
+/// A plain TCP connection on which the next `left` bytes are a body, with no framing between them.
+pub(crate) struct Bare<'a> {
+    pub(crate) wire: &'a mut Wire,
+    pub(crate) left: &'a mut u64,
+}
+
 /// Where a body comes from.
 pub(crate) trait Source {
     /// Not to be called after the frame that ends the body.
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, Fault>>;
+    /// Only while nothing of the body has been read ahead.
+    fn bare_input(&mut self) -> Option<Bare<'_>> {
+        None
+    }
 }
 
 /// Where a body goes. It buffers a bounded amount.
@@ -74,6 +85,13 @@ pub(crate) trait Sink {
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>>;
     fn put(&mut self, frame: Frame) -> Result<(), Fault>;
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>>;
+    fn bare_output(&mut self) -> Option<Bare<'_>> {
+        None
+    }
+    /// The bytes that it holds, where it can be spliced into.
+    fn backlog(&mut self) -> usize {
+        0
+    }
 }
 
 /// The client's side of one request.
@@ -84,6 +102,14 @@ pub(crate) trait Downstream {
     fn send_head(&mut self, head: &ResponseHead) -> Result<(), Fault>;
     /// Also arranges a wake-up for when the answer changes.
     fn presence(&mut self, cx: &mut Context<'_>) -> Presence;
+    /// Likewise, while nobody reads the request's body.
+    fn presence_while_unread(&mut self, cx: &mut Context<'_>) -> Presence {
+        self.presence(cx)
+    }
+    /// Says that nothing was done about the request, where the protocol can.
+    fn decline(&mut self) -> bool {
+        false
+    }
     /// Makes this request the connection's last, where requests share one stream of bytes.
     fn distrust(&mut self) {}
     /// Ends a response that has begun, so that the client can't take it for whole.
@@ -99,6 +125,12 @@ pub(crate) enum Presence {
 }
 
 impl RequestHead {
+    /// One of the edge's own making, without a body.
+    pub(crate) fn new(method: Method, target: Bytes, fields: Fields) -> Self {
+        let (version, framing) = (Version::HTTP_11, Framing::default());
+        Self { method, target, version, fields, framing, upgrade: false, accepts_trailers: false }
+    }
+
     pub(crate) fn authority(&self) -> &[u8] {
         self.fields.get(Kind::Host).unwrap_or_default()
     }
@@ -112,8 +144,16 @@ impl RequestHead {
         self.framing.has_body && self.fields.has_token(Kind::Expect, "100-continue")
     }
 
+    pub(crate) fn accepts_html(&self) -> bool {
+        self.fields.named("accept").is_some_and(|accept| accept.starts_with(b"text/html"))
+    }
+
+    pub(crate) fn is_from_browser(&self) -> bool {
+        self.method == Method::GET && self.accepts_html()
+    }
+
     pub(crate) fn is_grpc(&self) -> bool {
-        self.version == Version::HTTP_2
+        self.version >= Version::HTTP_2
             && self.fields.get(Kind::ContentType).is_some_and(|value| value.starts_with(b"application/grpc"))
     }
 }

@@ -6,7 +6,6 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 use std::fs::OpenOptions;
 use std::io::{self, Write};
-use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,11 +16,13 @@ use std::time::{Duration, SystemTime};
 use http::Version;
 use serde::Serialize;
 use tokio::sync::oneshot;
+use zarpa_proto::v1::Protocol;
 
 use super::Record;
 use crate::balance::App;
-use crate::connection::{Client, is_trusted};
+use crate::connection::Client;
 use crate::message::{Kind, RequestHead};
+use crate::provenance;
 use crate::worker::Worker;
 
 /// At most about 8 MiB of lines wait for the writer.
@@ -161,7 +162,7 @@ pub(super) struct Line<'a> {
     method: Option<&'a str>,
     host: Option<Cow<'a, str>>,
     path: Option<Cow<'a, str>>,
-    status: u16,
+    status: Option<u16>,
     duration_ms: f64,
     bytes_in: u64,
     bytes_out: u64,
@@ -187,7 +188,7 @@ impl<'a> Line<'a> {
     ) -> Self {
         let text = String::from_utf8_lossy;
         let named = |name| head.and_then(|head| head.fields.named(name)).map(text);
-        let behind_proxy = head.filter(|_| client.trusted).and_then(|head| first_untrusted(worker, head));
+        let behind_proxy = head.filter(|_| client.trusted).map(|head| provenance::address(worker, client, head));
         Self {
             time: humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string(),
             request_id: head.and_then(|head| head.fields.get(Kind::RequestId)).map(text),
@@ -196,12 +197,13 @@ impl<'a> Line<'a> {
             protocol: head.map(|head| match head.version {
                 Version::HTTP_10 => "HTTP/1.0",
                 Version::HTTP_2 => "HTTP/2",
+                Version::HTTP_3 => "HTTP/3",
                 _ => "HTTP/1.1",
             }),
             method: head.map(|head| head.method.as_str()),
             host: head.map(|head| text(head.authority())),
             path: head.map(|head| text(record.original_target.as_ref().unwrap_or(&head.target))),
-            status: record.status(),
+            status: Some(record.status()),
             duration_ms: took.as_micros() as f64 / 1000.0,
             bytes_in: record.progress.upload.received,
             bytes_out: record.progress.sent,
@@ -216,19 +218,10 @@ impl<'a> Line<'a> {
             referer: named("referer"),
         }
     }
-}
 
-/// The nearest address in `X-Forwarded-For` that is not a trusted proxy. Anything before it is hearsay.
-fn first_untrusted(worker: &Worker, head: &RequestHead) -> Option<IpAddr> {
-    let mut nearest = None;
-    for hop in head.fields.get(Kind::ForwardedFor)?.rsplit(|&b| b == b',') {
-        let Some(address) = str::from_utf8(hop.trim_ascii()).ok().and_then(|hop| hop.parse::<IpAddr>().ok()) else {
-            break;
-        };
-        nearest = Some(address);
-        if !is_trusted(worker, address.to_canonical()) {
-            break;
-        }
+    /// For a TCP connection or a UDP flow.
+    pub(super) fn of_stream(self, client: &'a Client, app: &App) -> Self {
+        let scheme = if app.spec.protocol() == Protocol::Udp { "udp" } else { "tcp" };
+        Self { scheme, status: None, host: client.server_name.as_deref().map(Cow::Borrowed), ..self }
     }
-    nearest
 }

@@ -4,13 +4,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::Record;
+use zarpa_proto::stats::BUCKETS;
+use zarpa_proto::v1::Sample;
 
-/// The upper bounds of the latency histogram, in microseconds.
-pub(super) const BUCKETS: [u64; 16] = [
-    250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000, 2_500_000, 5_000_000,
-    10_000_000, 60_000_000,
-];
+use super::Record;
 
 /// Written by one thread, so adding needs no locked instruction.
 #[derive(Default)]
@@ -29,7 +26,7 @@ impl Counter {
 pub(crate) struct Metrics {
     pub(super) threads: Box<[ThreadMetrics]>,
     /// The requests that reached no app.
-    pub(super) own: Traffic,
+    pub(crate) own: Traffic,
 }
 
 #[derive(Default)]
@@ -38,10 +35,14 @@ pub(crate) struct ThreadMetrics {
     pub(crate) opened: Counter,
     pub(crate) closed: Counter,
     pub(crate) failed_handshakes: Counter,
+    pub(crate) bad_proxy_headers: Counter,
+    /// Connections past a limit.
+    pub(crate) turned_away: Counter,
+    pub(crate) dropped_spans: Counter,
 }
 
 /// The requests of one app. A thread's counters appear with its first request, so an app that
-/// nobody visits costs next to nothing.
+/// nobody visits costs next to nothing. The second half are for what came through the gateway.
 pub(crate) struct Traffic(Box<[OnceLock<Box<Counts>>]>);
 
 #[derive(Default)]
@@ -55,6 +56,10 @@ pub(super) struct Counts {
     pub(super) sent: Counter,
     pub(super) retries: Counter,
     pub(super) aborted: Counter,
+    /// TCP connections and UDP flows: those that were served, and those that were not.
+    pub(super) streams: [Counter; 2],
+    pub(super) stream_received: Counter,
+    pub(super) stream_sent: Counter,
 }
 
 impl Metrics {
@@ -69,11 +74,11 @@ impl Metrics {
 
 impl Traffic {
     pub(crate) fn new(threads: usize) -> Self {
-        Self((0..threads).map(|_| OnceLock::new()).collect())
+        Self((0..2 * threads).map(|_| OnceLock::new()).collect())
     }
 
     pub(super) fn count(&self, thread: usize, record: &Record, took: Duration) {
-        let counts = self.0[thread].get_or_init(Box::default);
+        let counts = self.0[thread + if record.is_from_node { self.0.len() / 2 } else { 0 }].get_or_init(Box::default);
         let micros = took.as_micros() as u64;
         counts.classes[usize::from(record.status() / 100).clamp(1, 5) - 1].add(1);
         counts.buckets[BUCKETS.partition_point(|&bound| bound < micros)].add(1);
@@ -82,6 +87,26 @@ impl Traffic {
         counts.sent.add(record.progress.sent);
         counts.retries.add(record.retries);
         counts.aborted.add(record.aborted.into());
+    }
+
+    pub(super) fn count_stream(&self, thread: usize, record: &Record) {
+        let counts = self.0[thread].get_or_init(Box::default);
+        counts.streams[usize::from(record.refusal.is_some())].add(1);
+        counts.stream_received.add(record.progress.upload.received);
+        counts.stream_sent.add(record.progress.sent);
+    }
+
+    /// Of the requests that entered the cluster here, so that those of all nodes add up.
+    pub(crate) fn sample(&self) -> Option<Sample> {
+        let samples = self.0[..self.0.len() / 2].iter().filter_map(OnceLock::get).map(|counts| Sample {
+            buckets: counts.buckets.iter().map(Counter::get).collect(),
+            errors: counts.classes[4].get(),
+            ..Sample::default()
+        });
+        samples.reduce(|mut sum, sample| {
+            sum.add(&sample);
+            sum
+        })
     }
 
     pub(super) fn is_unused(&self) -> bool {

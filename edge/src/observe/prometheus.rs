@@ -3,8 +3,13 @@
 use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::metrics::{BUCKETS, Counter, Counts, Traffic};
+use zarpa_proto::stats::BUCKETS;
+
+use super::metrics::{Counter, Counts, ThreadMetrics, Traffic};
 use crate::Shared;
+
+/// An alert needs only the first, and a series for every customer would swamp a scraper.
+const MAX_EXPIRIES: usize = 1000;
 
 pub(crate) fn render(shared: &Shared) -> String {
     let snapshot = shared.snapshot.load_full();
@@ -19,6 +24,7 @@ pub(crate) fn render(shared: &Shared) -> String {
     let mut page = Page::default();
     requests(&mut page, &traffic);
     durations(&mut page, &traffic);
+    streams(&mut page, &traffic);
 
     page.family("zarpa_upstream_healthy", "gauge", "Whether an upstream gets traffic.");
     for (labels, app) in &apps {
@@ -31,6 +37,17 @@ pub(crate) fn render(shared: &Shared) -> String {
         }
     }
 
+    let mut expiries: Vec<_> = snapshot.expiries().collect();
+    expiries.sort_unstable();
+    page.family(
+        "zarpa_certificate_expiry_timestamp_seconds",
+        "gauge",
+        "When a host's certificate expires, for those that do so first.",
+    );
+    for (expiry, host) in expiries.iter().take(MAX_EXPIRIES) {
+        page.sample("", format_args!("{{host=\"{host}\"}}"), expiry / 1000);
+    }
+
     let threads = &shared.metrics.threads;
     page.family("zarpa_connections_open", "gauge", "Client connections, by edge thread.");
     for (index, thread) in threads.iter().enumerate() {
@@ -40,15 +57,40 @@ pub(crate) fn render(shared: &Shared) -> String {
             thread.opened.get().saturating_sub(thread.closed.get()),
         );
     }
-    let accepted = threads.iter().map(|thread| thread.opened.get()).sum();
-    let failed = threads.iter().map(|thread| thread.failed_handshakes.get()).sum();
+    let sum = |counter: fn(&ThreadMetrics) -> &Counter| threads.iter().map(|thread| counter(thread).get()).sum();
     let dropped = shared.access_log.as_ref().map_or(0, super::AccessLog::dropped);
     for (name, kind, help, value) in [
-        ("zarpa_connections_total", "counter", "Client connections accepted.", accepted),
-        ("zarpa_tls_handshake_failures_total", "counter", "TLS handshakes with clients that failed.", failed),
+        ("zarpa_connections_total", "counter", "Client connections accepted.", sum(|it| &it.opened)),
+        ("zarpa_connections_refused_total", "counter", "Connections past a limit.", sum(|it| &it.turned_away)),
+        (
+            "zarpa_proxy_header_failures_total",
+            "counter",
+            "Connections that lacked a valid PROXY header.",
+            sum(|it| &it.bad_proxy_headers),
+        ),
+        ("zarpa_udp_flows", "gauge", "UDP flows that are open.", shared.flows.load(Relaxed) as u64),
+        ("zarpa_overload_stage", "gauge", "How far the node sheds load, from 0 to 3.", shared.overload.stage().into()),
+        (
+            "zarpa_spans_dropped_total",
+            "counter",
+            "Sampled spans that did not reach the collector.",
+            sum(|it| &it.dropped_spans),
+        ),
+        (
+            "zarpa_tls_handshake_failures_total",
+            "counter",
+            "TLS handshakes with clients that failed.",
+            sum(|it| &it.failed_handshakes),
+        ),
         ("zarpa_requests_in_flight", "gauge", "Requests being forwarded.", shared.in_flight.load(Relaxed) as u64),
         ("zarpa_access_log_dropped_total", "counter", "Access log lines that could not be written.", dropped),
         ("zarpa_routes", "gauge", "Routes being served.", snapshot.route_count() as u64),
+        (
+            "zarpa_certificates",
+            "gauge",
+            "Certificates held from ACME, or imported.",
+            snapshot.keyring.held_hosts().len() as u64,
+        ),
         ("zarpa_revision", "gauge", "The revision being served.", snapshot.revision()),
     ] {
         page.family(name, kind, help);
@@ -78,6 +120,21 @@ fn requests(page: &mut Page, traffic: &[(&str, &Traffic)]) {
     total("zarpa_response_body_bytes_total", "Bytes of response bodies.", |counts| &counts.sent);
     total("zarpa_retries_total", "Attempts after a request's first.", |counts| &counts.retries);
     total("zarpa_requests_aborted_total", "Requests that ended without a whole response.", |counts| &counts.aborted);
+}
+
+fn streams(page: &mut Page, traffic: &[(&str, &Traffic)]) {
+    let used: Vec<_> =
+        traffic.iter().filter(|(_, it)| (0..2).any(|kind| it.sum(|counts| &counts.streams[kind]) > 0)).collect();
+    let mut total = |name, help, counter: fn(&Counts) -> &Counter| {
+        page.family(name, "counter", help);
+        used.iter().for_each(|(labels, traffic)| page.sample("", format_args!("{{{labels}}}"), traffic.sum(counter)));
+    };
+    total("zarpa_streams_total", "TCP connections and UDP flows that were passed on, and have ended.", |it| {
+        &it.streams[0]
+    });
+    total("zarpa_streams_failed_total", "Those that were denied, or reached no upstream.", |it| &it.streams[1]);
+    total("zarpa_stream_received_bytes_total", "Their bytes from clients.", |it| &it.stream_received);
+    total("zarpa_stream_sent_bytes_total", "Their bytes to clients.", |it| &it.stream_sent);
 }
 
 fn durations(page: &mut Page, traffic: &[(&str, &Traffic)]) {

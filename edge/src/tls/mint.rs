@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use quick_cache::sync::Cache;
-use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose};
+use rcgen::{CertificateParams, CustomExtension, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose};
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::sign::{CertifiedKey, SigningKey};
@@ -81,4 +81,13 @@ impl Mint {
         let leaf = params.signed_by(&self.key, &self.issuer)?.into();
         Ok(CertifiedKey::new([leaf].into_iter().chain(self.issuer_chain.clone()).collect(), self.signer.clone()))
     }
+}
+
+/// The certificate that answers a TLS-ALPN-01 challenge (RFC 8737).
+pub(super) fn proof(host: &str, key_authorization: &str) -> Option<Arc<CertifiedKey>> {
+    let (mut params, key) = (CertificateParams::new([host.to_owned()]).ok()?, KeyPair::generate().ok()?);
+    params.custom_extensions =
+        vec![CustomExtension::new_acme_identifier(&certificate::sha256(key_authorization.as_bytes()))];
+    let signer = any_supported_type(&PrivatePkcs8KeyDer::from(key.serialize_der()).into()).ok()?;
+    Some(Arc::new(CertifiedKey::new(vec![params.self_signed(&key).ok()?.into()], signer)))
 }

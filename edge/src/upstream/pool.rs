@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::Call;
-use super::dial::{Connected, DialError, dial};
+use super::dial::{Connected, DialError, Purpose, dial};
 use crate::answer::Refusal;
 use crate::balance::{Peer, Transport};
 use crate::http2::Channel;
@@ -39,6 +39,8 @@ struct Pool {
     channels: Vec<Rc<Channel>>,
     /// Held while dialling what may become a channel, so that a burst of requests shares one.
     dialling: Option<Rc<Mutex<()>>>,
+    /// Its fence has come to forbid its address, which may happen while connections to that are open.
+    is_barred: bool,
 }
 
 impl Pools {
@@ -49,6 +51,7 @@ impl Pools {
                 idle: VecDeque::new(),
                 channels: Vec::new(),
                 dialling: (!matches!(peer.transport, Transport::Http)).then(Rc::default),
+                is_barred: false,
             })
         })
     }
@@ -83,14 +86,20 @@ impl Pools {
         &self,
         peer: &Arc<Peer>,
         head: &RequestHead,
+        header: &[u8],
         patience: Duration,
     ) -> Result<Result<Call, Fault>, DialError> {
-        let connected =
-            timeout(patience, self.connect(peer, head.upgrade)).await.map_err(|_| Refusal::ConnectTimeout)??;
+        let connected = timeout(patience, self.connect(peer, head.upgrade, header))
+            .await
+            .map_err(|_| Refusal::ConnectTimeout)??;
         Ok(Call::start(connected, head))
     }
 
-    async fn connect(&self, peer: &Arc<Peer>, for_upgrade: bool) -> Result<Connected, DialError> {
+    async fn connect(&self, peer: &Arc<Peer>, for_upgrade: bool, header: &[u8]) -> Result<Connected, DialError> {
+        let purpose = if for_upgrade { Purpose::Upgrade } else { Purpose::Requests };
+        if !header.is_empty() {
+            return dial(peer, purpose, header).await;
+        }
         let dialling = self.of(peer).dialling.clone().filter(|_| !for_upgrade);
         let mut turn = None;
         if let Some(dialling) = &dialling {
@@ -101,12 +110,12 @@ impl Pools {
             }
             turn.take_if(|_| pool.dialling.is_none());
         }
-        let connected = dial(peer, for_upgrade).await?;
+        let connected = dial(peer, purpose, header).await?;
         match &connected {
             Connected::Http2(channel) => self.of(peer).channels.push(channel.clone()),
             // It chose HTTP/1.1, so each request needs a connection and none should wait for another's.
             Connected::Http1(_) if turn.is_some() => self.of(peer).dialling = None,
-            Connected::Http1(_) => {}
+            Connected::Http1(_) | Connected::Files(_) => {}
         }
         Ok(connected)
     }
@@ -117,6 +126,9 @@ impl Pools {
             && let Some(wire) = call.into_idle()
         {
             let mut pool = self.of(peer);
+            if pool.is_barred {
+                return;
+            }
             if pool.idle.len() >= MAX_IDLE {
                 pool.idle.pop_front();
             }
@@ -124,13 +136,32 @@ impl Pools {
         }
     }
 
-    /// Closes connections that are dead, long unused, or to an upstream that no app has any more.
+    /// For a node that is short of descriptors or of memory.
+    pub(crate) fn close_idle(&self) {
+        self.0.borrow_mut().values_mut().for_each(|pool| pool.idle = VecDeque::new());
+    }
+
+    /// Closes connections that are dead, long unused, forbidden, or to an upstream that no app has any more.
     pub(crate) fn sweep(&self) {
         let now = Instant::now();
         self.0.borrow_mut().retain(|_, pool| {
-            pool.idle.retain_mut(|(wire, since)| now - *since < IDLE_LIFETIME && is_quiet(wire));
+            pool.is_barred = pool.peer.upgrade().is_some_and(|peer| peer.admit(None).is_err());
+            if pool.is_barred {
+                (pool.idle, pool.channels) = Default::default();
+                return true;
+            }
+            if pool.peer.upgrade().is_some_and(|peer| peer.gate().is_some_and(|gate| !gate.is_open())) {
+                // Those to a sleeping instance are closed while it can still answer, or else after its wake. A FIN to a
+                // stopped container starts an ARP query, and a wake then waits up to a second for that to be repeated.
+                pool.idle.retain_mut(|(wire, _)| !is_quiet(wire));
+            } else {
+                pool.idle.retain_mut(|(wire, since)| now - *since < IDLE_LIFETIME && is_quiet(wire));
+            }
+            // A node that has crashed has said nothing, as its mesh went with it.
+            let is_cut_off = pool.peer.upgrade().is_some_and(|peer| peer.is_cut_off());
             pool.channels.retain(|channel| {
-                channel.is_usable() && channel.idle_since().is_none_or(|since| now - since < IDLE_LIFETIME)
+                channel.is_usable()
+                    && channel.idle_since().is_none_or(|since| now - since < IDLE_LIFETIME && !is_cut_off)
             });
             let awaited = pool.dialling.as_ref().is_some_and(|lock| Rc::strong_count(lock) > 1);
             pool.peer.strong_count() > 0 && (awaited || !pool.idle.is_empty() || !pool.channels.is_empty())

@@ -3,11 +3,13 @@
 mod app;
 mod error;
 mod export;
+mod policy;
 mod reader;
 mod route;
 mod text;
+mod workload;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use toml::Spanned;
@@ -18,12 +20,13 @@ pub use self::export::export;
 use self::reader::{Node, Reader, Table};
 pub(crate) use self::text::decode as decode_text;
 pub use self::text::{Limits, MAX_DEPTH};
-use crate::name::{DEFAULT_ENVIRONMENT, ROUTES_ADD};
-use crate::v1::{Manifest, Problem};
+use crate::name::{DEFAULT_ENVIRONMENT, RESERVED_OWNERS};
+use crate::v1::{Manifest, Port, Problem};
 use crate::{check, name};
 
-const KEYS: &[&str] = &["project", "environment", "name", "apps", "routes", "environments"];
-const ENVIRONMENT_KEYS: &[&str] = &["apps", "routes"];
+const KEYS: &[&str] = &["project", "environment", "name", "apps", "routes", "ports", "environments"];
+const ENVIRONMENT_KEYS: &[&str] = &["apps", "routes", "ports"];
+const PORT_KEYS: &[&str] = &["listen", "app", "keep_port", "owner"];
 
 /// The text of a manifest, and where it came from.
 #[derive(PartialEq, Eq)]
@@ -47,6 +50,8 @@ pub struct Loaded {
     /// The environments that the file has overrides for.
     pub environments: Vec<String>,
     pub places: Places,
+    /// The certificates and keys that were read with it.
+    pub files: BTreeSet<PathBuf>,
 }
 
 /// Where in the text each field of a manifest stands.
@@ -63,6 +68,7 @@ impl Source {
         let document = text::parse(&self.text, self.limits).map_err(|finding| self.error(vec![finding]))?;
         let reader = Reader::new(self.directory());
         let (mut manifest, environments) = self.walk(&reader, &document, scope);
+        let files = reader.files.take();
         let (mut findings, places, spoiled) = reader.finish();
         let places = Places(places);
 
@@ -70,7 +76,11 @@ impl Source {
         let problems = check::manifest(&mut manifest);
         let fresh = problems.iter().filter(|problem| !spoiled.contains(reader::object_of(&problem.place)));
         findings.extend(fresh.map(|problem| places.locate(problem)));
-        if findings.is_empty() { Ok(Loaded { manifest, environments, places }) } else { Err(self.error(findings)) }
+        if findings.is_empty() {
+            Ok(Loaded { manifest, environments, places, files })
+        } else {
+            Err(self.error(findings))
+        }
     }
 
     /// Gives file and line to the problems that a node found in this manifest.
@@ -110,8 +120,8 @@ impl Source {
             choose(&top, "environment", scope.environment.as_deref(), |flag| overrides.contains_key(flag));
         let file_name = self.file.file_name().map(|name| name.to_string_lossy().into_owned());
         let name = top.string("name").or(file_name).unwrap_or_default();
-        if name.trim().eq_ignore_ascii_case(ROUTES_ADD) {
-            top.get("name").unwrap_or(top.node()).report(format!("the name {ROUTES_ADD:?} is reserved"));
+        if RESERVED_OWNERS.contains(&name.trim().to_ascii_lowercase().as_str()) {
+            top.get("name").unwrap_or(top.node()).report(format!("the name {name:?} is reserved"));
         }
 
         // A slip in another environment's overrides is refused too, but its files may be elsewhere.
@@ -120,7 +130,7 @@ impl Source {
             for table in overrides.iter().filter(|(name, _)| *name != chosen).map(|(_, table)| table) {
                 objects(table, None);
             }
-            if overrides.get(chosen).is_some_and(|table| table.get("routes").is_some()) {
+            if overrides.get(chosen).is_some_and(|table| table.get("routes").or(table.get("ports")).is_some()) {
                 objects(&top, None);
             }
         });
@@ -148,7 +158,7 @@ fn choose(top: &Table<'_>, key: &str, flag: Option<&str>, allowed: impl Fn(&str)
     flag.or(written)
 }
 
-/// The apps and routes of `base`. An override changes an app key by key, and replaces the routes.
+/// The objects of `base`. An override changes an app key by key, and replaces the routes and the ports.
 fn objects<'a>(base: &Table<'a>, overrides: Option<&Table<'a>>) -> Manifest {
     let declared = |table: &Table<'a>| table.get("apps").map(Node::entries).unwrap_or_default();
     let mut changes: BTreeMap<_, _> = overrides.map(declared).unwrap_or_default().into_iter().collect();
@@ -161,30 +171,52 @@ fn objects<'a>(base: &Table<'a>, overrides: Option<&Table<'a>>) -> Manifest {
         .collect();
     layers.extend(changes.into_iter().map(|(name, node)| (name, node, None)));
 
+    let (app_keys, route_keys) = (policy::with_keys(app::KEYS), policy::with_keys(route::KEYS));
     let apps = layers.into_iter().enumerate().map(|(index, (name, node, change))| {
-        let table = |node: Node<'a>| node.at(format!("apps[{index}]")).table(app::KEYS);
+        let table = |node: Node<'a>| node.at(format!("apps[{index}]")).table(&app_keys);
         let mut merged = table(node);
         if let Some(change) = change {
             merged.overlay(table(change));
         }
         app::read(name, &merged)
     });
-    let list = overrides.and_then(|table| table.get("routes")).or(base.get("routes"));
+    let list = |key| {
+        overrides
+            .and_then(|table| table.get(key))
+            .or(base.get(key))
+            .map(Node::items)
+            .unwrap_or_default()
+            .into_iter()
+            .enumerate()
+    };
+    let ports = list("ports").map(|(index, node)| port(&node.at(format!("ports[{index}]")).table(PORT_KEYS)));
     let mut certificates = route::Certificates::default();
-    let routes =
-        list.map(Node::items).unwrap_or_default().into_iter().enumerate().map(|(index, node)| {
-            route::read(&node.at(format!("routes[{index}]")).table(route::KEYS), &mut certificates)
-        });
-    Manifest { apps: apps.collect(), routes: routes.collect(), ..Manifest::default() }
+    let routes = list("routes")
+        .map(|(index, node)| route::read(&node.at(format!("routes[{index}]")).table(&route_keys), &mut certificates));
+    Manifest { apps: apps.collect(), routes: routes.collect(), ports: ports.collect(), ..Manifest::default() }
+}
+
+fn port(table: &Table<'_>) -> Port {
+    Port {
+        owner: table.or_default("owner", Node::string),
+        listen: table.or_default("listen", Node::scalar),
+        app: table.or_default("app", Node::string),
+        keep_port: table.or_default("keep_port", Node::boolean),
+        ..Port::default()
+    }
 }
 
 impl Loaded {
-    /// The apps that its routes name but that neither it nor `assumed` declares.
+    /// The apps that it names but that neither it nor `assumed` declares.
     pub fn undeclared_apps(&self, assumed: &[String]) -> Vec<Problem> {
         let declared: HashSet<_> =
             self.manifest.apps.iter().map(|app| &app.name).chain(assumed).map(String::as_str).collect();
         let hint = "declare it under [apps], or pass --assume-app if another manifest does";
-        check::missing_apps(&self.manifest, |_, app| declared.contains(app), hint)
+        check::missing_apps(
+            &self.manifest,
+            |app| declared.contains(app.as_str().rsplit('/').next().unwrap_or_default()),
+            hint,
+        )
     }
 }
 

@@ -1,7 +1,7 @@
 //! Typed access to a TOML document that goes on after a mistake, so that one run finds them all.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::Display;
 use std::path::PathBuf;
 
@@ -18,6 +18,8 @@ pub(super) struct Reader {
     places: RefCell<HashMap<String, usize>>,
     /// The places of the objects that have a finding.
     spoiled: RefCell<HashSet<String>>,
+    /// Those whose content is part of the manifest.
+    pub(super) files: RefCell<BTreeSet<PathBuf>>,
 }
 
 /// A value, with its key and with the place that it takes in the resulting manifest.
@@ -49,6 +51,7 @@ impl Reader {
             findings: RefCell::default(),
             places: RefCell::default(),
             spoiled: RefCell::default(),
+            files: RefCell::default(),
         }
     }
 
@@ -100,8 +103,23 @@ impl<'a> Node<'a> {
         (!self.reader.rehearsing.get()).then(|| self.reader.directory.join(text.trim()).components().collect())
     }
 
+    /// The path of a file that is about to be read.
+    pub(super) fn file(&self, text: &str) -> Option<PathBuf> {
+        self.path(text).inspect(|path| self.reader.files.borrow_mut().extend([path.clone()]))
+    }
+
     pub(super) fn string(&self) -> Option<String> {
         self.value().as_str().map(str::to_owned).or_else(|| self.expected("a string in quotes"))
+    }
+
+    /// A string, or a number or a truth value as text.
+    pub(super) fn scalar(&self) -> Option<String> {
+        match self.value() {
+            DeValue::Integer(integer) => Some(integer.to_string()),
+            DeValue::Float(float) => Some(float.to_string()),
+            DeValue::Boolean(truth) => Some(truth.to_string()),
+            _ => self.string(),
+        }
     }
 
     pub(super) fn parse_text<T, E: Display>(&self, text: &str, parse: impl FnOnce(&str) -> Result<T, E>) -> Option<T> {
@@ -147,12 +165,20 @@ impl<'a> Node<'a> {
 
     /// The entries of a table, by their keys in lower case.
     pub(super) fn entries(&self) -> Vec<(String, Node<'a>)> {
+        self.entries_by(str::to_lowercase)
+    }
+
+    pub(super) fn entries_as_spelled(&self) -> Vec<(String, Node<'a>)> {
+        self.entries_by(str::to_owned)
+    }
+
+    fn entries_by(&self, fold: fn(&str) -> String) -> Vec<(String, Node<'a>)> {
         let Some(table) = self.value().as_table().or_else(|| self.expected("a table")) else { return Vec::new() };
         let mut seen = HashSet::new();
         let mut entries = Vec::new();
         for (key, value) in table {
             let node = Self { value, key: key.get_ref(), offset: key.span().start, ..self.clone() };
-            let folded = node.key.trim().to_lowercase();
+            let folded = fold(node.key.trim());
             if seen.insert(folded.clone()) {
                 entries.push((folded, node));
             } else {

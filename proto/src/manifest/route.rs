@@ -5,34 +5,74 @@ use std::path::PathBuf;
 
 use toml::de::DeValue;
 
+use super::policy;
 use super::reader::{Node, Table};
 use crate::v1::route::Action;
-use crate::v1::{Certificate, Redirect, Respond, Route, Split, TlsMode};
+use crate::v1::{Certificate, Conditions, Like, Redirect, Respond, Rewrite, Route, Split, TlsMode};
 
-pub(super) const KEYS: &[&str] =
-    &["host", "path", "app", "split", "redirect", "respond", "strip_prefix", "tls", "shared", "owner"];
-const ACTIONS: [&str; 4] = ["app", "split", "redirect", "respond"];
+pub(super) const KEYS: &[&str] = &[
+    "host",
+    "path",
+    "app",
+    "split",
+    "redirect",
+    "respond",
+    "like",
+    "match",
+    "strip_prefix",
+    "rewrite",
+    "tls",
+    "shared",
+    "owner",
+];
+const ACTIONS: [&str; 5] = ["app", "split", "redirect", "respond", "like"];
 const REDIRECT_KEYS: &[&str] = &["to", "status", "keep_path"];
 const RESPOND_KEYS: &[&str] = &["status", "body", "headers"];
-const TLS_KEYS: &[&str] = &["cert", "key", "stored"];
+const TLS_KEYS: &[&str] = &["cert", "key", "stored", "ask"];
 
 /// The certificates read so far, by their files. Only the first route to use one carries its PEM.
 #[derive(Default)]
 pub(super) struct Certificates(HashMap<(PathBuf, PathBuf), Certificate>);
 
+/// What the key `tls` says.
+#[derive(Default)]
+struct Tls {
+    mode: TlsMode,
+    certificate: Option<Certificate>,
+    ask: String,
+}
+
 pub(super) fn read(table: &Table<'_>, certificates: &mut Certificates) -> Route {
-    let (tls, certificate) = table.or_default("tls", |node| tls(node, certificates));
+    let Tls { mode, certificate, ask } = table.or_default("tls", |node| tls(node, certificates));
     Route {
         owner: table.or_default("owner", Node::string),
         host: table.or_default("host", Node::string),
         path: table.or_default("path", Node::string),
         action: action(table),
         strip_prefix: table.or_default("strip_prefix", Node::boolean),
-        tls: tls.into(),
+        tls: mode.into(),
+        ask,
         certificate: certificate.map(Box::new),
         shared: table.or_default("shared", Node::boolean),
+        conditions: table.get("match").map(conditions).map(Box::new),
+        rewrite: table.get("rewrite").map(rewrite).map(Box::new),
+        policy: policy::read(table),
         ..Route::default()
     }
+}
+
+fn conditions(node: &Node<'_>) -> Conditions {
+    let table = node.table(&["method", "header", "query", "cookie"]);
+    let [headers, query, cookies] = ["header", "query", "cookie"].map(|key| table.or_default(key, policy::pairs));
+    Conditions { methods: table.get("method").map(policy::strings).unwrap_or_default(), headers, query, cookies }
+}
+
+fn rewrite(node: &Node<'_>) -> Rewrite {
+    if let Some(to) = node.value().as_str() {
+        return Rewrite { from: String::new(), to: to.to_owned() };
+    }
+    let table = node.table(&["from", "to"]);
+    Rewrite { from: table.or_default("from", Node::string), to: table.or_default("to", Node::string) }
 }
 
 fn action(table: &Table<'_>) -> Option<Action> {
@@ -47,6 +87,7 @@ fn action(table: &Table<'_>) -> Option<Action> {
             weights: node.entries().into_iter().filter_map(|(app, node)| Some((app, node.number()?))).collect(),
         }),
         "redirect" => Action::Redirect(redirect(node)),
+        "like" => Action::Like(Like { host: node.string()?, app: String::new() }),
         _ => Action::Respond(respond(node)),
     })
 }
@@ -79,23 +120,29 @@ fn respond(node: &Node<'_>) -> Respond {
     }
 }
 
-fn tls(node: &Node<'_>, certificates: &mut Certificates) -> Option<(TlsMode, Option<Certificate>)> {
-    const CHOICES: &str = "\"auto\", \"internal\", \"off\" or { cert = \"c.pem\", key = \"k.pem\" }";
-    match node.value() {
-        DeValue::Boolean(on) => Some((if *on { TlsMode::Auto } else { TlsMode::Off }, None)),
-        DeValue::String(_) => Some((node.word(TlsMode::from_word, CHOICES)?, None)),
-        DeValue::Table(_) => Some((TlsMode::Own, Some(own_certificate(node, certificates)?))),
-        _ => node.expected(CHOICES),
+fn tls(node: &Node<'_>, certificates: &mut Certificates) -> Option<Tls> {
+    const CHOICES: &str = "\"auto\", \"internal\", \"off\", \"passthrough\" or { cert = \"c.pem\", key = \"k.pem\" }";
+    let only = |mode| Some(Tls { mode, ..Tls::default() });
+    let table = match node.value() {
+        DeValue::Boolean(on) => return only(if *on { TlsMode::Auto } else { TlsMode::Off }),
+        DeValue::String(_) => return only(node.word(TlsMode::from_word, CHOICES)?),
+        DeValue::Table(_) => node.table(TLS_KEYS),
+        _ => return node.expected(CHOICES),
+    };
+    let ask = table.or_default("ask", Node::string);
+    if !ask.is_empty() && ["cert", "key", "stored"].iter().all(|key| table.get(key).is_none()) {
+        return Some(Tls { ask, ..Tls::default() });
     }
+    Some(Tls { mode: TlsMode::Own, certificate: Some(own_certificate(&table, certificates)?), ask })
 }
 
-fn own_certificate(node: &Node<'_>, certificates: &mut Certificates) -> Option<Certificate> {
-    let table = node.table(TLS_KEYS);
+fn own_certificate(table: &Table<'_>, certificates: &mut Certificates) -> Option<Certificate> {
+    let node = table.node();
     let files = match (table.string("cert"), table.string("key"), table.string("stored")) {
         (None, None, Some(id)) => return Some(Certificate { id: id.trim().to_lowercase(), ..Certificate::default() }),
-        (Some(chain), key, None) => (node.path(&chain)?, node.path(key.as_ref().unwrap_or(&chain))?),
+        (Some(chain), key, None) => (node.file(&chain)?, node.file(key.as_ref().unwrap_or(&chain))?),
         _ => {
-            node.report("`tls` needs `cert` and `key`, or else `stored` alone");
+            node.report("`tls` needs `cert` and `key`, or else `stored` or `ask` alone");
             return None;
         }
     };

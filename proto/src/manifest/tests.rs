@@ -83,7 +83,7 @@ fn a_mistake_is_reported_once_at_its_line() {
         ("\"web.lan:3000\"", "\n\"web.lan\"", 6, "has no port"),
         ("\"web.lan:3000\"", "\"https://web.lan\"", 5, "only some upstreams"),
         ("\"5s\"", "5", 6, "with its unit"),
-        ("\"h2c\"", "\"spdy\"", 10, "use http, h2c or https"),
+        ("\"h2c\"", "\"spdy\"", 10, "use http, h2c, https, tcp or udp"),
         ("\"/api\"", "\"/api/*\"", 14, "plain prefix"),
         ("\"/api\"", "“/api”", 14, "curly quotes"),
         ("strip_prefix = true", "app = \"web\"", 15, "both `app` and `split`"),
@@ -135,7 +135,7 @@ fn a_flag_that_contradicts_the_manifest_is_refused() {
 fn an_export_loads_as_what_was_exported() {
     let mut manifest = load(CLEAN).unwrap();
     assert_eq!(load(export(&manifest)).unwrap(), manifest);
-    manifest.routes[1].owner = ROUTES_ADD.to_owned();
+    manifest.routes[1].owner = name::ROUTES_ADD.to_owned();
     assert_eq!(load(export(&manifest)).unwrap(), manifest);
 }
 

@@ -1,28 +1,23 @@
 //! The API port: tokens, contexts and REST.
 
-use serde_json::{Value, json};
-use tokio::process::Command;
+use serde_json::json;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tonic::Code;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
+use tonic_reflection::pb::v1::ServerReflectionRequest;
+use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
+use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
+use zarpa_proto::trust;
+use zarpa_proto::v1::members_client::MembersClient;
+use zarpa_proto::v1::raft_client::RaftClient;
+use zarpa_proto::v1::{HeadRequest, VoteRequest};
 
 use super::{CONTROL, WORKER};
-use crate::support::{Cluster, Node, assert_contains, run};
-
-async fn token(node: &Node, arguments: &str) -> String {
-    node.zctl(&format!("tokens add {arguments}")).await.succeeded().trim().to_owned()
-}
-
-/// By curl, which verifies the cluster CA. `request` is a verb and a path.
-async fn rest(node: &Node, token: &str, request: &str, more: &[&str]) -> (u16, Value) {
-    let (verb, path) = request.split_once(' ').unwrap();
-    node.write("ca.pem", node.ca().await);
-    let mut curl = Command::new("curl");
-    curl.args(["-sS", "--noproxy", "*", "-w", "%{http_code}", "-X", verb, "--cacert"])
-        .arg(node.path("ca.pem"))
-        .args(more);
-    curl.args((!token.is_empty()).then(|| format!("-HAuthorization: Bearer {token}")));
-    let said = run(curl.arg(format!("https://{}{path}", node.address("api")))).await.succeeded();
-    let (body, status) = said.split_at(said.len() - 3);
-    (status.parse().unwrap(), serde_json::from_str(body).unwrap())
-}
+use crate::support::Protocol::H1;
+use crate::support::{Client, Cluster, Node, Origin, assert_contains, get, rest, token};
 
 #[tokio::test]
 async fn a_token_works_on_every_node_within_its_role_until_it_is_removed() {
@@ -30,6 +25,7 @@ async fn a_token_works_on_every_node_within_its_role_until_it_is_removed() {
     let shop = token(&cluster.nodes[1], "ci --project shop --role developer").await;
     let viewer = token(&cluster.nodes[1], "eye --role viewer").await;
     cluster.nodes[0].zctl("routes add other.test --to :1").await.succeeded();
+    cluster.nodes[0].zctl("projects allow shop 127.0.0.1").await.succeeded();
     let call = async |index: usize, token: &str, command: &str| {
         laptop.zctl(&format!("--server {} --token {token} {command}", cluster.nodes[index].address("api"))).await
     };
@@ -54,7 +50,62 @@ async fn a_route_to_the_nodes_own_socket_gives_the_public_no_rights() {
     node.zctl(&format!("routes add x.test --to unix:{} --tls off", node.path("data/zctl.sock").display()))
         .await
         .succeeded();
-    assert_eq!(node.get("x.test/v1/tokens").await.head.status, 401);
+    assert_eq!(node.get("x.test/v1/tokens").await.refusal(), (502, "connection_refused"));
+
+    let other = Node::start("").await;
+    other
+        .zctl(&format!("routes add x.test --to unix:{} --tls off", node.path("data/zctl.sock").display()))
+        .await
+        .succeeded();
+    assert_eq!(other.get("x.test/v1/tokens").await.head.status, 401);
+}
+
+#[tokio::test]
+async fn health_is_open_and_reflection_needs_a_token() {
+    let cluster = Cluster::start("", &[]).await;
+    let token = token(&cluster.nodes[0], "eye --role viewer").await;
+    let (address, fingerprint) =
+        (cluster.nodes[0].address("api").to_string(), trust::bearer_fingerprint(&token).unwrap());
+    let channel = trust::connect_api(&address, fingerprint).await.unwrap();
+    let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
+    assert_eq!(health.get_ref().status(), ServingStatus::Serving);
+
+    let list = async |authorization: &str| {
+        let asked = ServerReflectionRequest {
+            host: String::new(),
+            message_request: Some(MessageRequest::ListServices(String::new())),
+        };
+        let mut request = tonic::Request::new(tokio_stream::once(asked));
+        request.metadata_mut().insert("authorization", authorization.parse().unwrap());
+        ServerReflectionClient::new(channel.clone()).server_reflection_info(request).await?.into_inner().message().await
+    };
+    assert_eq!(list("Bearer wrong").await.unwrap_err().code(), Code::Unauthenticated);
+    assert_contains(&format!("{:?}", list(&format!("Bearer {token}")).await.unwrap()), "zarpa.v1.Control");
+}
+
+#[tokio::test]
+async fn a_workers_certificate_opens_neither_raft_nor_the_gateway_once_it_is_removed() {
+    let cluster = Cluster::start("", &[WORKER]).await;
+    let origin = Origin::start(H1).await.saying("hi");
+    cluster.nodes[0].apply(&origin.app("web")).await;
+    let (first, worker) = (&cluster.nodes[0], &cluster.nodes[1]);
+    let channel = worker.as_node(first).await;
+    MembersClient::new(channel.clone()).head(HeadRequest {}).await.unwrap();
+    let voted = RaftClient::new(channel).vote(VoteRequest::default()).await;
+    assert_eq!(voted.unwrap_err().code(), Code::PermissionDenied);
+
+    let through_gateway = async || {
+        let connector = TlsConnector::from(worker.tls());
+        let stream = TcpStream::connect(first.address("api")).await.unwrap();
+        let tls = connector
+            .with_alpn(vec![trust::GATEWAY_PROTOCOLS[1].into()])
+            .connect(first.server_name().try_into().unwrap(), stream);
+        let client = Client::over(Box::new(tls.await.unwrap()), H1).await;
+        client.fetch(get("a.test", "/").with("zarpa-app", "app/default/production/web")).await.head.status
+    };
+    assert_eq!(through_gateway().await, 200);
+    cluster.nodes[0].zctl("nodes rm n2").await.succeeded();
+    assert_eq!(through_gateway().await, 503);
 }
 
 #[tokio::test]
@@ -104,6 +155,12 @@ async fn rest_serves_the_same_methods_in_pages_and_makes_a_repeated_write_once()
         (node.get("a.test").await.head.status, add("z.test", "1").await.0, add("not a host", "2").await.0),
         (404, 409, 422)
     );
+
+    let make_token = async || {
+        rest(node, &token, "POST /v1/tokens", &["-d", r#"{"name":"t","role":"viewer"}"#, "-HIdempotency-Key: t"]).await
+    };
+    let made = make_token().await;
+    assert_eq!((made.0, &make_token().await), (200, &made));
 
     for host in ["b.test", "c.test"] {
         add(host, host).await;

@@ -68,6 +68,54 @@ async fn an_upstream_of_one_node_is_reached_through_its_gateway() {
 }
 
 #[tokio::test]
+async fn an_app_moves_between_nodes_under_traffic_and_no_request_fails() {
+    let (cluster, origin) = (Cluster::start("", &[WORKER, WORKER]).await, Origin::start(H1).await.saying("hi"));
+    let manifest = |round: usize| {
+        let app = format!("web-{}", round / 2);
+        format!("{}node = 'n{}'\n{}", origin.app(&app), round % 3 + 1, route("a.test", &format!("app = '{app}'")))
+    };
+    cluster.nodes[0].apply(&manifest(0)).await;
+    let done = std::cell::Cell::new(false);
+    let traffic = cluster.nodes.iter().map(async |node| {
+        let client = node.client(H1).await;
+        while !done.get() {
+            assert_eq!(client.fetch(get("a.test", "/")).await.body, "hi");
+        }
+    });
+    let moves = async {
+        for round in 1..20 {
+            cluster.nodes[0].apply(&manifest(round)).await;
+        }
+        done.set(true);
+    };
+    tokio::join!(futures_util::future::join_all(traffic), moves);
+}
+
+#[tokio::test]
+async fn a_node_that_refuses_an_object_keeps_its_last_good_form_until_the_cause_is_gone() {
+    let (mut cluster, authority) = (Cluster::start("", &[]).await, Authority::new());
+    let mut bare = cluster.prepare(&format!("--join {}", cluster.token(WORKER).await));
+    bare.environment = vec![("SSL_CERT_FILE", bare.path("roots.pem")), ("SSL_CERT_DIR", bare.path("none"))];
+    bare.launch().await;
+    let old = Origin::start(H1).await.saying("old");
+    let new = Origin::secure(H1, &authority.issue("127.0.0.1").concat()).await.saying("new");
+    let routes = |other: &str| "node = 'n2'\n".to_owned() + &route("a.test", "app = 'web'") + &route("b.test", other);
+    bare.apply(&(old.app("web") + &routes("respond = '1'"))).await;
+
+    let secure = format!("[apps.web]\nupstreams = ['https://{}']\n", new.address);
+    let refused = bare.try_apply(&(secure + &routes("respond = '2'")), "").await;
+    assert_eq!(refused.code, Some(3), "{refused:?}");
+    assert_contains(&refused.stderr, "node n2 does not serve all of it: app web: this system has no root certificates");
+    assert_eq!([bare.get("a.test").await.body, bare.get("b.test").await.body], ["old", "2"]);
+    bare.zctl("routes add unrelated.test --to :1").await.succeeded();
+    assert_contains(&bare.zctl("nodes --json").await.succeeded(), "no root certificates");
+
+    bare.write("roots.pem", authority.pem());
+    eventually(async || bare.get("a.test").await.body, |body| body == "new").await;
+    eventually(async || cluster.listing(0).await, |nodes| nodes[1]["refusals"] == json!([])).await;
+}
+
+#[tokio::test]
 async fn binding_an_app_to_a_node_that_cannot_be_reached_is_inconclusive() {
     let mut cluster = Cluster::start("", &[WORKER]).await;
     cluster.nodes[1].kill();

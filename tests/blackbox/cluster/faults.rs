@@ -22,7 +22,8 @@ enum Fault {
 async fn losing_the_leader_loses_no_write_and_fails_no_request() {
     let Some(mut cluster) = Cluster::in_namespaces(&[CONTROL, CONTROL, WORKER]).await else { return };
     let origin = Origin::bind(&format!("{}:0", cluster.own_address()), H1).await.saying("hi");
-    cluster.nodes[3].apply(&(origin.app("web") + &route("busy.test", "app = 'web'"))).await;
+    let behind_gateway = origin.app("far") + "node = 'n4'\n" + &route("busy.test/far", "app = 'far'");
+    cluster.nodes[3].apply(&(origin.app("web") + &route("busy.test", "app = 'web'") + &behind_gateway)).await;
     let (next, acknowledged) = (Cell::new(0), RefCell::new(Vec::new()));
 
     for fault in [Fault::Kill, Fault::Freeze, Fault::Cut] {
@@ -33,7 +34,9 @@ async fn losing_the_leader_loses_no_write_and_fails_no_request() {
         let traffic = (0..4).filter(|&index| index != leader || matches!(fault, Fault::Cut)).map(async |index| {
             let client = Client::plain(nodes[index].address("http"), H1).await;
             while !stop.get() {
-                assert_eq!(client.fetch(get("busy.test", "/")).await.body, "hi", "{fault:?}, at n{}", index + 1);
+                for path in ["/", "/far"].into_iter().take(if index == leader { 1 } else { 2 }) {
+                    assert_eq!(client.fetch(get("busy.test", path)).await.body, "hi", "{fault:?}, at n{}", index + 1);
+                }
                 tokio::time::sleep(std::time::Duration::from_millis(2)).await;
             }
         });
@@ -123,6 +126,68 @@ async fn a_full_disk_refuses_writes_and_loses_nothing() {
     std::fs::remove_file(disk.0.join("filler")).unwrap();
     eventually(async || node.zctl("routes add b.test --to :1").await, |ran| ran.code == Some(0)).await;
     assert_eq!(node.zctl("status --json").await.json()["routes"], 2);
+}
+
+#[tokio::test]
+async fn a_leader_that_is_short_of_disk_hands_over() {
+    let Some(mut cluster) = Cluster::in_namespaces(&[CONTROL]).await else { return };
+    let mut node = cluster.prepare(&format!("--join {}", cluster.token(CONTROL).await));
+    let disk = SmallDisk::mount(node.path("data"));
+    node.launch().await;
+    cluster.nodes.push(node);
+    cluster.voters_become(0, 3).await;
+    // Of two voters that are level, either may take over.
+    loop {
+        let leader = cluster.leader(2).await;
+        if leader == 2 {
+            break;
+        }
+        cluster.nodes[leader].signal(Signal::TERM);
+        cluster.nodes[leader].exited().await;
+        cluster.nodes[leader].launch().await;
+        cluster.converges(2).await;
+    }
+    std::fs::write(disk.0.join("filler"), vec![1; SmallDisk::SIZE - (8 << 20)]).unwrap();
+    cluster.nodes[2].zctl("routes add a.test --to :1").await.succeeded();
+    assert_ne!(cluster.leader(2).await, 2);
+}
+
+#[tokio::test]
+async fn a_node_whose_disk_fills_up_serves_and_saves_once_it_can() {
+    let Some(mut cluster) = Cluster::in_namespaces(&[]).await else { return };
+    let mut node = cluster.prepare(&format!("--join {}", cluster.token(CONTROL).await));
+    let disk = SmallDisk::mount(node.path("data"));
+    node.launch().await;
+    std::fs::write(disk.0.join("filler"), vec![1; SmallDisk::SIZE]).unwrap_err();
+    let body = "x".repeat(900_000);
+    let unsaved = cluster.nodes[0].try_apply(&route("a.test", &format!("respond = '{body}'")), "").await;
+    assert_contains(&unsaved.stderr, "served but not saved");
+    assert_eq!((unsaved.code, node.get("a.test").await.body.len()), (Some(3), body.len()));
+    node.logs("will keep trying").await;
+
+    std::fs::remove_file(disk.0.join("filler")).unwrap();
+    eventually(async || cluster.listing(0).await, |nodes| nodes[1]["refusals"] == serde_json::json!([])).await;
+    cluster.join(CONTROL).await;
+    cluster.voters_become(0, 3).await;
+    cluster.nodes.iter_mut().chain([&mut node]).for_each(Node::kill);
+    node.launch().await;
+    assert_eq!(node.get("a.test").await.body.len(), body.len());
+}
+
+#[tokio::test]
+async fn a_control_node_with_a_damaged_store_goes_on_serving() {
+    let mut cluster = Cluster::start("", &[CONTROL, CONTROL]).await;
+    cluster.nodes[0].apply(&route("a.test", "respond = 'old'")).await;
+    let node = &mut cluster.nodes[2];
+    node.kill();
+    node.write("data/control.redb", [7; 5000]);
+    node.launch().await;
+    assert_eq!(node.get("a.test").await.body, "old");
+    assert_contains(&node.zctl("status").await.succeeded(), "serves without a vote");
+    node.apply(&route("a.test", "respond = 'new'")).await;
+    assert_eq!(node.get("a.test").await.body, "new");
+    assert_contains(&node.zctl("nodes").await.succeeded(), "serves without a vote");
+    cluster.nodes[0].zctl("nodes rm n2").await.refused(&["would lose the quorum"]);
 }
 
 /// Unmounted when dropped.

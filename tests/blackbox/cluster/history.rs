@@ -20,7 +20,8 @@ async fn a_change_can_be_followed_from_its_command_to_its_acknowledgement() {
 
     let all = cluster.nodes[0].zctl("events").await.succeeded();
     ["leader.elected", "node.joined"].iter().for_each(|kind| assert_contains(&all, kind));
-    let ready = json!({ "expiry": "ready", "voters": "ready" });
+    let ready =
+        json!({ "apps": "ready", "certificates": "ready", "expiry": "ready", "tickets": "ready", "voters": "ready" });
     eventually(async || cluster.nodes[1].zctl("status --json").await.json(), |status| status["controllers"] == ready)
         .await;
 }

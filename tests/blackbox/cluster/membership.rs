@@ -42,7 +42,13 @@ async fn a_wrong_used_or_expired_token_is_refused_and_changes_nothing() {
     other.nodes[0].kill();
     other.nodes[0].zctl(&format!("serve --join {once}")).await.refused(&["another cluster"]);
     std::fs::remove_file(other.nodes[0].path("data/control.redb")).unwrap();
-    other.nodes[0].zctl("serve").await.refused(&["has lost its control.redb"]);
+    other.nodes[0].zctl("recover").await.refused(&["not that of a control node"]);
+    other.nodes[0].launch().await;
+    other.nodes[0].zctl("routes add a.test --to :1 --timeout 1s").await.refused(&["has lost its control.redb"]);
+    assert!(!other.nodes[0].path("data/control.redb").exists());
+    other.nodes[0].kill();
+    other.nodes[0].write("data/served.base", "damaged too");
+    assert!(other.nodes[0].zctl("serve").await.stderr.contains("has lost its control.redb"));
     other.nodes[0].write("data/format", "99\n");
     other.nodes[0].zctl("serve").await.refused(&["newer format"]);
 }

@@ -5,10 +5,12 @@ use std::net::SocketAddr;
 use bytes::Bytes;
 use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 
 use super::message::{Head, Http1, Io, Protocol, Reader, Side, Writer};
-use super::{pki, soon};
+use super::namespace::within;
+use super::quic::Quic;
+use super::{PATIENCE, pki, soon};
 
 pub(crate) struct Client {
     connection: Connection,
@@ -19,6 +21,7 @@ pub(crate) struct Client {
 enum Connection {
     H1(Http1),
     H2(h2::client::SendRequest<Bytes>),
+    H3(Quic),
 }
 
 /// A whole response.
@@ -45,6 +48,18 @@ async fn dial(address: SocketAddr) -> TcpStream {
     stream
 }
 
+/// From inside a network namespace.
+pub(crate) fn connect(namespace: &str, address: SocketAddr) -> TcpStream {
+    let stream = within(namespace, || std::net::TcpStream::connect_timeout(&address, PATIENCE)).unwrap();
+    stream.set_nonblocking(true).and(stream.set_nodelay(true)).and(TcpStream::from_std(stream)).unwrap()
+}
+
+/// On a free port, on all addresses of a network namespace.
+pub(crate) fn listen(namespace: &str) -> TcpListener {
+    let listener = within(namespace, || std::net::TcpListener::bind("0.0.0.0:0")).unwrap();
+    listener.set_nonblocking(true).and(TcpListener::from_std(listener)).unwrap()
+}
+
 impl Client {
     pub(crate) async fn plain(address: SocketAddr, protocol: Protocol) -> Self {
         Self::over(Box::new(dial(address).await), protocol).await
@@ -57,15 +72,20 @@ impl Client {
         name: &str,
         roots: &str,
     ) -> std::io::Result<Self> {
+        if protocol == Protocol::H3 {
+            let quic = Quic::connect(address, name, roots).await?;
+            return Ok(Self { certificate: quic.certificate(), connection: Connection::H3(quic) });
+        }
         let name = name.to_owned().try_into().unwrap();
         let tls = pki::connector(roots, protocol).connect(name, dial(address).await).await?;
         let certificate = tls.get_ref().1.peer_certificates().map(|chain| chain[0].clone());
         Ok(Self { certificate, ..Self::over(Box::new(tls), protocol).await })
     }
 
-    async fn over(io: Box<dyn Io>, protocol: Protocol) -> Self {
+    pub(crate) async fn over(io: Box<dyn Io>, protocol: Protocol) -> Self {
         let connection = match protocol {
             Protocol::H1 => Connection::H1(Http1::new(io)),
+            Protocol::H3 => panic!("HTTP/3 has no stream of bytes under it"),
             Protocol::H2 => {
                 let (sender, connection) = h2::client::Builder::new()
                     .initial_connection_window_size(1 << 24)
@@ -78,6 +98,11 @@ impl Client {
             }
         };
         Self { connection, certificate: None }
+    }
+
+    pub(crate) fn quic(&self) -> &Quic {
+        let Connection::H3(quic) = &self.connection else { panic!("not HTTP/3") };
+        quic
     }
 
     /// Sends a head, and leaves the rest to the caller.
@@ -93,13 +118,17 @@ impl Client {
                 side
             }
             Connection::H2(sender) => {
-                let uri =
-                    http::Uri::builder().scheme("http").authority(head.all("host")[0]).path_and_query(&*head.target);
-                let mut request =
-                    http::Request::builder().method(&*head.method).uri(uri.build().unwrap()).body(()).unwrap();
-                *request.headers_mut() = head.to_map();
-                let (response, body) = sender.clone().ready().await.ok()?.send_request(request, !head.has_body).ok()?;
+                let (response, body) =
+                    sender.clone().ready().await.ok()?.send_request(head.to_request("http"), !head.has_body).ok()?;
                 Side::new(Reader::H2Awaiting(response), Writer::H2(body))
+            }
+            Connection::H3(quic) => {
+                let (mut body, response) =
+                    quic.sender.clone().send_request(head.to_request("https")).await.ok()?.split();
+                if !head.has_body {
+                    let _ = body.finish().await;
+                }
+                Side::new(Reader::H3(response.into()), Writer::H3(body.into()))
             }
         };
         Some(Side { head, ..side })

@@ -1,10 +1,8 @@
 //! Several nodes, each with an address of its own: on loopback, or in network namespaces.
 
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
-
 use serde_json::Value;
 
-use super::network::Network;
+use super::network::{Network, next_number};
 use super::{Node, eventually};
 
 /// Node `n1` is at index 0.
@@ -16,26 +14,19 @@ pub(crate) struct Cluster {
     flags: String,
 }
 
-/// Differs between the clusters of this run, and most likely from those of another.
-fn next_number() -> u16 {
-    static MADE: AtomicU16 = AtomicU16::new(0);
-    (std::process::id() as u16).wrapping_mul(37).wrapping_add(MADE.fetch_add(1, Relaxed))
-}
-
 impl Cluster {
     /// The first node, and one more for each set of flags to `nodes token`. All get `flags`.
     pub(crate) async fn start(flags: &str, joiners: &[&str]) -> Self {
-        Self::grow(next_number(), None, flags, joiners).await
+        Self::grow(None, flags, joiners).await
     }
 
     /// `None` if the test has to be skipped.
     pub(crate) async fn in_namespaces(joiners: &[&str]) -> Option<Self> {
-        let number = next_number();
-        Some(Self::grow(number, Some(Network::new(number)?), "", joiners).await)
+        Some(Self::grow(Some(Network::new()?), "", joiners).await)
     }
 
-    async fn grow(number: u16, network: Option<Network>, flags: &str, joiners: &[&str]) -> Self {
-        let mut cluster = Self { nodes: Vec::new(), network, number, made: 0, flags: flags.to_owned() };
+    async fn grow(network: Option<Network>, flags: &str, joiners: &[&str]) -> Self {
+        let mut cluster = Self { nodes: Vec::new(), network, number: next_number(), made: 0, flags: flags.to_owned() };
         let mut first = cluster.prepare("");
         first.launch().await;
         cluster.nodes.push(first);
@@ -47,12 +38,19 @@ impl Cluster {
         cluster
     }
 
+    /// An address on loopback that no other test uses. Node `n1` has that of host 1.
+    pub(crate) fn loopback(&self, host: usize) -> String {
+        format!("127.{}.{}.{host}", 64 + (self.number >> 8 & 127), self.number & 255)
+    }
+
     /// The next node, not yet started.
     pub(crate) fn prepare(&mut self, flags: &str) -> Node {
         self.made += 1;
         let (namespace, ip) = match &mut self.network {
-            Some(network) => Some(network.add_host()).map(|(namespace, ip)| (Some(namespace), ip)).unwrap(),
-            None => (None, format!("127.{}.{}.{}", 64 + (self.number >> 8 & 127), self.number & 255, self.made)),
+            Some(network) => {
+                Some(network.add_host()).map(|(namespace, ip)| (Some(namespace.name.clone()), ip)).unwrap()
+            }
+            None => (None, self.loopback(self.made)),
         };
         let (name, common) = (self.made, &self.flags);
         let mut node = Node::new(&format!(

@@ -1,21 +1,23 @@
-//! One end of an exchange, in HTTP/1 or HTTP/2, driven a step at a time.
+//! One end of an exchange, in any version of HTTP, driven a step at a time.
 //!
 //! HTTP/1 is written by hand, so that a test says exactly what is on the wire.
 
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use http::HeaderMap;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::soon;
+use super::{quic, soon};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Protocol {
     H1,
     H2,
+    /// Only for clients.
+    H3,
 }
 
 /// A request's head or a response's. `:authority` appears as `host`.
@@ -26,6 +28,8 @@ pub(crate) struct Head {
     pub(crate) status: u16,
     pub(crate) fields: Vec<(String, String)>,
     pub(crate) has_body: bool,
+    /// Of an extended CONNECT.
+    pub(crate) protocol: Option<&'static str>,
 }
 
 pub(crate) fn get(host: &str, target: &str) -> Head {
@@ -67,6 +71,16 @@ impl Head {
         map.iter().fold(Self::default(), |head, (name, value)| {
             head.with(name.as_str(), &String::from_utf8_lossy(value.as_bytes()))
         })
+    }
+
+    pub(super) fn to_request(&self, scheme: &str) -> http::Request<()> {
+        let uri = http::Uri::builder().scheme(scheme).authority(self.all("host")[0]).path_and_query(&*self.target);
+        let mut request = http::Request::builder().method(&*self.method).uri(uri.build().unwrap()).body(()).unwrap();
+        *request.headers_mut() = self.to_map();
+        if let Some(protocol) = self.protocol {
+            request.extensions_mut().insert(h2::ext::Protocol::from(protocol));
+        }
+        request
     }
 
     pub(super) fn to_map(&self) -> HeaderMap {
@@ -131,12 +145,14 @@ pub(crate) enum Reader {
     H1(OwnedMutexGuard<Incoming>),
     H2Awaiting(h2::client::ResponseFuture),
     H2(h2::RecvStream),
+    H3(Box<quic::Incoming>),
 }
 
 pub(crate) enum Writer {
     H1(OwnedMutexGuard<Outgoing>),
     H2Awaiting(h2::server::SendResponse<Bytes>),
     H2(h2::SendStream<Bytes>),
+    H3(Box<quic::Outgoing>),
 }
 
 impl Side {
@@ -196,6 +212,10 @@ impl Reader {
                 Some(head)
             }
             Self::H2(_) => panic!("the final head has been read"),
+            Self::H3(stream) => {
+                let response = stream.recv_response().await.ok()?;
+                Some(Head { status: response.status().as_u16(), ..Head::from_map(response.headers()) })
+            }
         }
     }
 
@@ -209,6 +229,9 @@ impl Reader {
                 Ok(data)
             }
             Self::H2Awaiting(_) => panic!("the head has not been read"),
+            Self::H3(stream) => {
+                Ok(stream.recv_data().await.map_err(|_| Aborted)?.map(|mut it| it.copy_to_bytes(it.remaining())))
+            }
         }
     }
 
@@ -230,15 +253,22 @@ impl Reader {
     }
 
     /// Reads a response to its end, or to where it breaks.
-    pub(crate) async fn any_reply(&mut self) -> Option<()> {
-        while soon("a response", self.head(false)).await?.status < 200 {}
+    pub(crate) async fn any_reply(&mut self) -> Option<u16> {
+        let mut status = 0;
+        while status < 200 {
+            status = soon("a response", self.head(false)).await?.status;
+        }
         while soon("the body", self.piece()).await.ok()?.is_some() {}
-        Some(())
+        Some(status)
     }
 
     pub(crate) async fn trailers(&mut self) -> Option<Head> {
-        let Self::H2(body) = self else { panic!("only HTTP/2 trailers are read") };
-        body.trailers().await.unwrap().as_ref().map(Head::from_map)
+        let trailers = match self {
+            Self::H2(body) => body.trailers().await.unwrap(),
+            Self::H3(stream) => stream.recv_trailers().await.unwrap(),
+            _ => panic!("HTTP/1 trailers are not read"),
+        };
+        trailers.as_ref().map(Head::from_map)
     }
 }
 
@@ -324,7 +354,7 @@ impl Writer {
                     *self = Self::H2(body);
                 }
             }
-            Self::H2(_) => panic!("the final head has been sent"),
+            Self::H2(_) | Self::H3(_) => panic!("the final head has been sent"),
         }
     }
 
@@ -358,6 +388,7 @@ impl Writer {
                 Ok(())
             }
             Self::H2Awaiting(_) => Err(Aborted),
+            Self::H3(stream) => stream.send_data(Bytes::copy_from_slice(data)).await.map_err(|_| Aborted),
         }
     }
 
@@ -371,6 +402,7 @@ impl Writer {
             }
             Self::H1(half) if half.framing == Framing::UntilClose => drop(half.io.shutdown().await),
             Self::H2(body) => drop(body.send_data(Bytes::new(), true)),
+            Self::H3(stream) => drop(stream.finish().await),
             Self::H1(_) | Self::H2Awaiting(_) => {}
         }
     }
@@ -379,12 +411,16 @@ impl Writer {
         match self {
             Self::H2Awaiting(respond) => respond.send_reset(reason),
             Self::H2(body) => body.send_reset(reason),
-            Self::H1(_) => panic!("only HTTP/2 has resets"),
+            Self::H3(stream) => stream.stop_stream(h3::error::Code::H3_REQUEST_CANCELLED),
+            Self::H1(_) => panic!("HTTP/1 has no resets"),
         }
     }
 
-    pub(crate) fn trailers(&mut self, trailers: &Head) {
-        let Self::H2(body) = self else { panic!("only HTTP/2 trailers are written") };
-        body.send_trailers(trailers.to_map()).unwrap();
+    pub(crate) async fn trailers(&mut self, trailers: &Head) {
+        match self {
+            Self::H2(body) => body.send_trailers(trailers.to_map()).unwrap(),
+            Self::H3(stream) => stream.send_trailers(trailers.to_map()).await.and(stream.finish().await).unwrap(),
+            _ => panic!("HTTP/1 trailers are not written"),
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! A real `zctl serve`, and the commands that talk to it.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -10,7 +11,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use super::{Client, Protocol, Reply, assert_contains, eventually, get};
+use super::client::connect;
+use super::{Client, Protocol, Reply, assert_contains, eventually, get, is_alive};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_zctl");
 
@@ -30,9 +32,18 @@ const DEFAULTS: [(&str, &str); 8] = [
 pub(crate) struct Node {
     process: Option<Child>,
     pub(crate) flags: Vec<String>,
+    /// Further variables for `serve`.
+    pub(crate) environment: Vec<(&'static str, PathBuf)>,
     /// The network namespace that it serves in.
-    pub(super) namespace: Option<String>,
+    pub(crate) namespace: Option<String>,
+    /// What `serve` is run through, such as `taskset 1`.
+    pub(crate) launcher: String,
+    /// The path that `serve` is started by.
+    pub(crate) binary: PathBuf,
+    /// The processes that it has handed over to, in order.
+    successors: Vec<u32>,
     status: Value,
+    is_remote: bool,
     /// The working directory of the node and of its commands.
     directory: TempDir,
 }
@@ -47,13 +58,23 @@ pub(crate) struct Ran {
 
 pub(crate) fn zctl() -> Command {
     let mut command = Command::new(BINARY);
-    command.env_clear().envs(DEFAULTS);
+    // `ZARPA_IO=epoll make test` runs all tests on the other back end.
+    command.env_clear().envs(DEFAULTS).envs(std::env::var_os("ZARPA_IO").map(|io| ("ZARPA_IO", io)));
     command
 }
 
 pub(crate) async fn run(command: &mut Command) -> Ran {
-    let ended =
-        tokio::time::timeout(4 * super::PATIENCE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+    run_with(command, Stdio::null()).await
+}
+
+pub(crate) async fn run_on(command: &mut Command, input: impl AsRef<[u8]>) -> Ran {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, input).unwrap();
+    run_with(command, File::open(&file).unwrap().into()).await
+}
+
+async fn run_with(command: &mut Command, input: Stdio) -> Ran {
+    let ended = tokio::time::timeout(4 * super::PATIENCE, command.stdin(input).kill_on_drop(true).output()).await;
     let ended = ended
         .expect("the command to end")
         .unwrap_or_else(|error| panic!("{command:?}: {error}; `make test` installs it"));
@@ -85,7 +106,25 @@ impl Node {
     /// One that has not been started.
     pub(crate) fn new(flags: &str) -> Self {
         let flags = flags.split_whitespace().map(str::to_owned).collect();
-        Self { process: None, flags, namespace: None, status: Value::Null, directory: tempfile::tempdir().unwrap() }
+        Self {
+            process: None,
+            flags,
+            environment: Vec::new(),
+            namespace: None,
+            launcher: String::new(),
+            binary: BINARY.into(),
+            successors: Vec::new(),
+            status: Value::Null,
+            is_remote: false,
+            directory: tempfile::tempdir().unwrap(),
+        }
+    }
+
+    /// Its commands go where its last login says.
+    pub(crate) fn remote() -> Self {
+        let mut laptop = Self::new("");
+        laptop.is_remote = true;
+        laptop
     }
 
     pub(crate) async fn start(flags: &str) -> Self {
@@ -103,13 +142,16 @@ impl Node {
     /// Starts it, or starts it again, and waits until it serves.
     pub(crate) async fn launch(&mut self) {
         let log = File::options().create(true).append(true).open(self.path("node.log")).unwrap();
-        let mut command = self.command("serve").into_std();
-        if let Some(namespace) = &self.namespace {
-            let plain = std::mem::replace(&mut command, std::process::Command::new("ip"));
-            command.args(["netns", "exec", namespace, BINARY, "serve"]).current_dir(self.directory.path());
-            command.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let enter = self.namespace.as_ref().map(|name| format!("nsenter --net=/run/netns/{name}")).unwrap_or_default();
+        let before = enter.split_whitespace().chain(self.launcher.split_whitespace());
+        let words: Vec<_> = before.map(OsStr::new).chain([self.binary.as_os_str(), OsStr::new("serve")]).collect();
+        let (mut command, plain) = (std::process::Command::new(words[0]), self.command("").into_std());
+        command.args(&words[1..]).current_dir(self.directory.path());
+        if words.len() == 2 {
+            command.env_clear();
         }
-        command.args(&self.flags).stdout(Stdio::piped()).stderr(log);
+        command.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.args(&self.flags).envs(self.environment.clone()).stdout(Stdio::piped()).stderr(log);
         self.process = Some(command.spawn().unwrap());
         let status = async || {
             assert_eq!(self.process.as_mut().unwrap().try_wait().unwrap(), None, "the node has exited");
@@ -141,11 +183,23 @@ impl Node {
             .env("ZARPA_DATA_DIR", self.path("data"))
             .env("HOME", self.path("home"))
             .args(arguments.split_whitespace());
+        if self.is_remote {
+            command.env_remove("ZARPA_DATA_DIR").env("ZARPA_CONTEXT", "test");
+        }
         command
     }
 
     pub(crate) async fn zctl(&self, arguments: &str) -> Ran {
         run(&mut self.command(arguments)).await
+    }
+
+    /// With `input` on standard input.
+    pub(crate) async fn feed(&self, arguments: &str, input: impl AsRef<[u8]>) -> Ran {
+        run_on(&mut self.command(arguments), input).await
+    }
+
+    pub(crate) async fn listed(&self, command: &str) -> Vec<Value> {
+        serde_json::from_value(self.zctl(&format!("{command} --json")).await.json()).unwrap()
     }
 
     pub(crate) async fn try_apply(&self, manifest: &str, flags: &str) -> Ran {
@@ -167,12 +221,27 @@ impl Node {
     }
 
     pub(crate) async fn client(&self, protocol: Protocol) -> Client {
-        Client::plain(self.address("http"), protocol).await
+        self.dial("http", protocol).await
+    }
+
+    /// From its own host.
+    async fn dial(&self, flag: &str, protocol: Protocol) -> Client {
+        match &self.namespace {
+            Some(namespace) => Client::over(Box::new(connect(namespace, self.address(flag))), protocol).await,
+            None => Client::plain(self.address(flag), protocol).await,
+        }
     }
 
     /// Trusts the cluster CA.
     pub(crate) async fn secure_client(&self, protocol: Protocol, name: &str) -> Client {
         Client::secure(self.address("https"), protocol, name, &self.ca().await).await.unwrap()
+    }
+
+    /// A machine with no node, whose commands go to this one's API port.
+    pub(crate) async fn laptop(&self, token: &str) -> Self {
+        let laptop = Self::remote();
+        laptop.zctl(&format!("login --server {} --token {token}", self.address("api"))).await.succeeded();
+        laptop
     }
 
     /// A GET of `HOST[/PATH]`, over plain HTTP/1.1 on a new connection.
@@ -182,7 +251,7 @@ impl Node {
     }
 
     pub(crate) async fn admin(&self, path: &str) -> Reply {
-        Client::plain(self.address("metrics"), Protocol::H1).await.fetch(get("localhost", path)).await
+        self.dial("metrics", Protocol::H1).await.fetch(get("localhost", path)).await
     }
 
     /// The sum of the samples whose name and labels start with `series`.
@@ -199,7 +268,44 @@ impl Node {
     }
 
     pub(crate) fn pid(&self) -> u32 {
-        self.process.as_ref().unwrap().id()
+        self.successors.last().copied().unwrap_or_else(|| self.process.as_ref().unwrap().id())
+    }
+
+    /// Returns the process id of the old one, once another is the node.
+    pub(crate) async fn hand_over(&mut self) -> u32 {
+        let old = self.pid();
+        self.signal(Signal::USR2);
+        self.find_successor().await;
+        old
+    }
+
+    pub(crate) async fn find_successor(&mut self) {
+        let (old, file) = (self.pid(), self.path("data/zctl.pid"));
+        let read = async || fs::read_to_string(&file).unwrap().trim().parse().unwrap();
+        self.successors.push(eventually(read, |pid| *pid != old).await);
+    }
+
+    /// Whether any file in its data directory, or its log, holds `text`.
+    pub(crate) async fn has_stored(&self, text: &str) -> bool {
+        let mut grep = Command::new("grep");
+        run(grep.args(["-rqsF", "-D", "skip", "--", text]).args([self.path("data"), self.path("node.log")])).await.code
+            == Some(0)
+    }
+
+    /// Those of its successors that still run. They are not our children, so an id may have been given anew.
+    fn living_successors(&self) -> impl Iterator<Item = Pid> {
+        let is_ours = |pid: &&u32| {
+            is_alive(**pid) && fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|it| it == self.directory.path())
+        };
+        self.successors.iter().filter(is_ours).filter_map(|pid| Pid::from_raw(pid.cast_signed()))
+    }
+
+    fn end_successors(&mut self, signal: Signal) {
+        self.living_successors().for_each(|pid| _ = kill_process(pid, signal));
+        while self.living_successors().next().is_some() {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        self.successors.clear();
     }
 
     /// The most memory that it has held, in MiB.
@@ -225,15 +331,27 @@ impl Node {
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(self.process.as_ref().unwrap()), signal).unwrap();
+        kill_process(Pid::from_raw(self.pid().cast_signed()).unwrap(), signal).unwrap();
     }
 
     pub(crate) async fn exited(&mut self) -> ExitStatus {
         eventually(async || self.process.as_mut().unwrap().try_wait().unwrap(), Option::is_some).await.unwrap()
     }
 
+    /// With SIGTERM, so that it ends the processes that it has started.
+    pub(crate) fn stop(&mut self) {
+        self.end_successors(Signal::TERM);
+        if let Some(mut process) = self.process.take() {
+            for signal in [Signal::TERM, Signal::CONT] {
+                let _ = kill_process(Pid::from_child(&process), signal);
+            }
+            process.wait().unwrap();
+        }
+    }
+
     /// With SIGKILL.
     pub(crate) fn kill(&mut self) {
+        self.end_successors(Signal::KILL);
         if let Some(mut process) = self.process.take() {
             process.kill().unwrap();
             process.wait().unwrap();

@@ -57,8 +57,18 @@ impl Origin {
         Self::listen("127.0.0.1:0", protocol, None, idle_timeout).await
     }
 
+    /// In a network namespace, where it is known by `ip`.
+    pub(crate) fn within(namespace: &str, ip: &str) -> Self {
+        let mut origin = Self::on(super::listen(namespace), Protocol::H1, None, Duration::MAX);
+        origin.address = format!("{ip}:{}", origin.port());
+        origin
+    }
+
     async fn listen(address: &str, protocol: Protocol, tls: Option<TlsAcceptor>, idle_timeout: Duration) -> Self {
-        let listener = TcpListener::bind(address).await.unwrap();
+        Self::on(TcpListener::bind(address).await.unwrap(), protocol, tls, idle_timeout)
+    }
+
+    fn on(listener: TcpListener, protocol: Protocol, tls: Option<TlsAcceptor>, idle_timeout: Duration) -> Self {
         let origin = Self::new(listener.local_addr().unwrap().to_string(), protocol, idle_timeout);
         let server = origin.server.clone();
         tokio::spawn(async move {

@@ -28,14 +28,20 @@ impl Authority {
 
     /// A certificate for `name`, and its key.
     pub(crate) fn issue(&self, name: &str) -> [String; 2] {
-        let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &self.0).unwrap();
-        [certificate.pem(), key.serialize_pem()]
+        self.issue_for(name, -3600..90 * 86_400)
+    }
+
+    /// `seconds` counts from now.
+    pub(crate) fn issue_for(&self, name: &str, seconds: std::ops::Range<i64>) -> [String; 2] {
+        let (key, mut params) = (KeyPair::generate().unwrap(), CertificateParams::new([name.to_owned()]).unwrap());
+        let at = |seconds| time::OffsetDateTime::now_utc() + time::Duration::seconds(seconds);
+        (params.not_before, params.not_after) = (at(seconds.start), at(seconds.end));
+        [params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem()]
     }
 }
 
 fn alpn(protocol: Protocol) -> Vec<Vec<u8>> {
-    vec![if protocol == Protocol::H2 { "h2" } else { "http/1.1" }.into()]
+    vec![["http/1.1", "h2", "h3"][protocol as usize].into()]
 }
 
 pub(super) fn connector(roots: &str, protocol: Protocol) -> TlsConnector {

@@ -1,6 +1,6 @@
 //! A node between a client and an origin, for each pair of protocols.
 
-use super::Protocol::{self, H1, H2};
+use super::Protocol::{self, H1, H2, H3};
 use super::{Authority, Client, Head, Node, Origin, Side, route};
 
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +15,16 @@ impl Pair {
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         let protocols = [(H1, H1), (H1, H2), (H2, H1), (H2, H2)];
         [false, true].into_iter().flat_map(move |tls| protocols.map(|(client, origin)| Self { client, origin, tls }))
+    }
+
+    /// Those, and an HTTP/3 client before either kind of origin.
+    pub(crate) fn with_http3() -> impl Iterator<Item = Self> {
+        Self::all().chain([H1, H2].map(|origin| Self { client: H3, origin, tls: true }))
+    }
+
+    /// Those without TLS, and HTTP/3.
+    pub(crate) fn brief() -> impl Iterator<Item = Self> {
+        Self::with_http3().filter(|pair| !pair.tls || pair.client == H3)
     }
 
     pub(crate) fn plain() -> impl Iterator<Item = Self> {
@@ -82,6 +92,15 @@ impl Rig {
     /// Waits until the edge holds no request any more.
     pub(crate) async fn settled(&self) {
         self.node.metric_becomes("zarpa_requests_in_flight", 0).await;
+    }
+}
+
+impl Node {
+    /// It has `apps`, and a route to `web` for [`Rig::HOST`] that suits `pair`. Returns a client of that.
+    pub(crate) async fn serve_web(&self, apps: &str, pair: Pair) -> Client {
+        let tls = if pair.tls { "internal" } else { "off" };
+        self.apply(&format!("{apps}{}", route(Rig::HOST, &format!("app = 'web'\ntls = '{tls}'")))).await;
+        connect(self, pair).await
     }
 }
 

@@ -31,7 +31,7 @@ pub(super) struct Add {
     #[arg(long, value_name = "NAME", conflicts_with = "app")]
     node: Option<String>,
     /// What the upstreams speak: http, h2c or https [default: http]
-    #[arg(long, conflicts_with = "app", value_parser = |word: &str| Protocol::from_word(word).ok_or("use http, h2c or https"))]
+    #[arg(long, conflicts_with = "app", value_parser = |word: &str| Protocol::from_word(word).ok_or("use http, h2c, https or tcp"))]
     protocol: Option<Protocol>,
     /// Check the upstreams' health at this path
     #[arg(long, value_name = "PATH", conflicts_with = "app")]
@@ -41,7 +41,7 @@ pub(super) struct Add {
     strip_prefix: bool,
     /// auto, internal, or off for plain HTTP only
     #[arg(long, value_name = "MODE", default_value = "auto")]
-    #[arg(value_parser = |word: &str| TlsMode::from_word(word).ok_or("use auto, internal or off"))]
+    #[arg(value_parser = |word: &str| TlsMode::from_word(word).ok_or("use auto, internal, off or passthrough"))]
     tls: TlsMode,
     /// Serve this PEM certificate chain
     #[arg(long, value_name = "FILE", conflicts_with = "tls")]
@@ -49,6 +49,9 @@ pub(super) struct Add {
     /// The certificate's PEM key [default: the --cert file]
     #[arg(long, value_name = "FILE", requires = "cert")]
     key: Option<PathBuf>,
+    /// For *.NAME and *: order a certificate for each name that the app allows at this path
+    #[arg(long, value_name = "PATH", conflicts_with = "cert")]
+    ask: Option<String>,
     #[command(flatten)]
     change: ChangeFlags,
 }
@@ -88,6 +91,7 @@ impl Add {
             action: self.app.map(Action::App),
             strip_prefix: self.strip_prefix,
             tls: self.tls.into(),
+            ask: self.ask.unwrap_or_default(),
             certificate: certificate.transpose()?.map(Box::new),
             ..Route::default()
         };
@@ -100,7 +104,7 @@ impl Add {
         });
         let request = AddRouteRequest { route: Some(route), app, options: self.change.options() };
         let outcome = self.change.send(global, async |api| api.add_route(request.clone()).await).await?;
-        self.change.report(global, Some(&place), &outcome, None)
+        self.change.report(global, Some(&place), &outcome, None).await
     }
 }
 
@@ -110,6 +114,6 @@ impl Remove {
         let (project, environment) = place.clone();
         let request = RemoveRouteRequest { project, environment, host, path, options: self.change.options() };
         let outcome = self.change.send(global, async |api| api.remove_route(request.clone()).await).await?;
-        self.change.report(global, Some(&place), &outcome, None)
+        self.change.report(global, Some(&place), &outcome, None).await
     }
 }

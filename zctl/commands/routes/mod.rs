@@ -1,12 +1,13 @@
 //! `zctl routes`
 
 mod edit;
-mod show;
+pub(super) mod show;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use zarpa_proto::v1::ExplainRouteRequest;
 
 use super::Global;
 
@@ -15,7 +16,7 @@ use super::Global;
 pub(super) struct Routes {
     #[command(subcommand)]
     command: Option<Command>,
-    /// Keep running, and list again whenever a route or an upstream's health changes
+    /// Keep running with each route's live traffic, and list again whenever anything changes
     #[arg(long)]
     watch: bool,
 }
@@ -30,6 +31,12 @@ enum Command {
     Explain {
         /// Such as https://shop.example.com/api/cart
         url: String,
+        /// For routes that match on it
+        #[arg(long, short = 'X', default_value = "GET")]
+        method: String,
+        /// Likewise; it may be repeated
+        #[arg(long = "header", short = 'H', value_name = "NAME: VALUE")]
+        headers: Vec<String>,
     },
 }
 
@@ -38,7 +45,9 @@ impl Routes {
         match self.command {
             Some(Command::Add(add)) => return add.run(global).await,
             Some(Command::Rm(remove)) => return remove.run(global).await,
-            Some(Command::Explain { url }) => show::explain(global, url).await?,
+            Some(Command::Explain { url, method, headers }) => {
+                show::explain(global, ExplainRouteRequest { url, method, headers }).await?;
+            }
             None => show::list(global, self.watch).await?,
         }
         Ok(ExitCode::SUCCESS)
