@@ -17,8 +17,8 @@ use zarpa_proto::v1::handover::Word;
 use super::channel::Channel;
 
 const REVIEW_EVERY: Duration = Duration::from_millis(10);
-/// So that steady traffic does not borrow anew for each request.
-const KEEP_FOR: Duration = Duration::from_millis(100);
+/// So that steady traffic does not borrow anew, and wait for that, even where a busy machine makes it stall.
+const KEEP_FOR: Duration = Duration::from_secs(1);
 
 /// The old process's side.
 pub(super) struct Borrower<'a> {
@@ -83,9 +83,13 @@ impl<'a> Borrower<'a> {
 /// The successor's side: the pass is held until this is dropped. Its place in line is taken at once.
 pub(super) fn lend(channel: Arc<Channel>, gates: &Gates, instance: u64) -> AbortOnDropHandle<()> {
     let gate = gates.get(instance);
-    let parked = gate.park();
+    // A line at an open gate would hold up the requests behind it.
+    let entered = gate.try_enter(true).ok_or_else(|| gate.park());
     AbortOnDropHandle::new(tokio::spawn(async move {
-        let pass = async { parked?.await }.await;
+        let pass = match entered {
+            Ok(pass) => Ok(pass),
+            Err(parked) => async { parked?.await }.await,
+        };
         let address = gate.address().filter(|_| pass.is_ok()).map(|it| it.to_string()).unwrap_or_default();
         let _ = channel.say(Word::Lent(Loan { instance, address })).await;
         std::future::pending::<()>().await;
