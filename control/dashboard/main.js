@@ -43,8 +43,10 @@ async function call(path, body) {
 
 async function followEvents() {
   for (;;) {
-    const page = await call(lastEvent === undefined ? "events" : `events?after_id=${lastEvent}`);
-    if (!page) return events;
+    const after = lastEvent;
+    const page = await call(after === undefined ? "events" : `events?after_id=${after}`);
+    // The refresh at a login may run beside the regular one.
+    if (!page || after !== lastEvent) return events;
     [events, lastEvent] = [[...events, ...page.events].slice(-EVENTS_SHOWN), page.last_id];
     if (page.events.length === 0) return events;
   }
