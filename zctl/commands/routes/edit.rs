@@ -30,7 +30,7 @@ pub(super) struct Add {
     /// The node that dials the upstreams, or * for each node itself
     #[arg(long, value_name = "NAME", conflicts_with = "app")]
     node: Option<String>,
-    /// What the upstreams speak: http, h2c or https [default: http]
+    /// What the upstreams speak: http, h2c, https, or tcp for TLS that is passed through [default: http]
     #[arg(long, conflicts_with = "app", value_parser = |word: &str| Protocol::from_word(word).ok_or("use http, h2c, https or tcp"))]
     protocol: Option<Protocol>,
     /// Check the upstreams' health at this path
@@ -39,7 +39,7 @@ pub(super) struct Add {
     /// Remove the path prefix before forwarding
     #[arg(long)]
     strip_prefix: bool,
-    /// auto, internal, or off for plain HTTP only
+    /// auto, internal, passthrough, or off for plain HTTP only
     #[arg(long, value_name = "MODE", default_value = "auto")]
     #[arg(value_parser = |word: &str| TlsMode::from_word(word).ok_or("use auto, internal, off or passthrough"))]
     tls: TlsMode,
