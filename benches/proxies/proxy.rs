@@ -139,12 +139,15 @@ impl Bench {
             }
         }
         fs::write(self.directory().join(fill(file)), config)?;
+        // An earlier node may have had the same port.
+        let data_dir = PathBuf::from(fill("@dir@/zarpa-@http@"));
+        let _ = fs::remove_dir_all(&data_dir);
         let mut command = pinned(PROXY_CORE, kind.program());
         command.args(arguments.split_whitespace().map(fill));
         // Caddy keeps files under these.
         command.envs(["XDG_CONFIG_HOME", "XDG_DATA_HOME"].map(|name| (name, self.directory())));
         let process = run(&mut command, self.directory(), [http, https])?;
-        let proxy = Proxy { kind, process, http, https, tcp, tcp_bulk, data_dir: fill("@dir@/zarpa-@http@").into() };
+        let proxy = Proxy { kind, process, http, https, tcp, tcp_bulk, data_dir };
         proxy.await_answers()?;
         Ok(proxy)
     }
