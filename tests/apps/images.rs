@@ -23,12 +23,15 @@ pub(crate) fn docker(arguments: &str) -> Result<String> {
 pub(crate) fn install_server(directory: &Path) -> Result<PathBuf> {
     static BUILT: OnceLock<Result<PathBuf>> = OnceLock::new();
     let built = BUILT.get_or_init(|| {
-        let (source, program) = (
-            concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps/server.rs"),
-            Path::new(env!("CARGO_TARGET_TMPDIR")).join("server"),
-        );
+        let (source, kept) =
+            (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps/server.rs"), env!("CARGO_TARGET_TMPDIR"));
+        // Apart, since another run of the tests may be at it too.
+        let apart = tempfile::tempdir_in(kept)?;
+        let (made, program) = (apart.path().join("server"), Path::new(kept).join("server"));
         let flags = "--edition 2024 -C target-feature=+crt-static -C strip=symbols -o".split(' ');
-        run(Command::new("rustc").arg(source).args(flags).arg(&program)).map(|_| program)
+        run(Command::new("rustc").arg(source).args(flags).arg(&made))?;
+        fs::rename(made, &program)?;
+        Ok(program)
     });
     fs::set_permissions(directory, fs::Permissions::from_mode(0o755))?;
     // By another process: a file that this one had open for writing could still be open in a fork, and so be busy.

@@ -37,14 +37,14 @@ pub(crate) use self::origin::{Origin, Unreachable};
 pub(crate) use self::pebble::{Pebble, Settings as PebbleSettings};
 pub(crate) use self::pki::Authority;
 pub(crate) use self::plain::{Echo, ask, bounce, datagram_echo, loopback, port, speak};
-pub(crate) use self::process::{is_alive, python};
+pub(crate) use self::process::{browser, is_alive, python};
 pub(crate) use self::rest::{rest, token};
 pub(crate) use self::rig::{Pair, Rig};
 pub(crate) use self::seaweed::Seaweed;
 
 /// A launcher under which the kernel refuses a ring.
 pub(crate) const WITHOUT_IO_URING: &str =
-    concat!("python3 ", env!("CARGO_MANIFEST_DIR"), "/tests/clients/without_io_uring.py");
+    concat!("python3 ", env!("CARGO_MANIFEST_DIR"), "/tests/clients/without.py io_uring");
 
 /// How long anything may take that should happen at once. It only bounds a failing test.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);

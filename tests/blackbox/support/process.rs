@@ -10,6 +10,13 @@ pub(crate) fn python(script: &str) -> Command {
     command
 }
 
+/// A script that drives Chromium, which would abort its requests whenever it heard of another test's new interface.
+pub(crate) fn browser(script: &str) -> Command {
+    let (mut command, inner) = (python("without.py"), python(script));
+    command.arg("netlink").arg(inner.as_std().get_program()).args(inner.as_std().get_args());
+    command
+}
+
 /// One that has exited and not been waited for is not.
 pub(crate) fn is_alive(pid: u32) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z"))

@@ -2,7 +2,7 @@
 
 use super::{PASSWORD, WORKER, user};
 use crate::apps::{Site, web};
-use crate::support::{Origin, Protocol, python, route, run};
+use crate::support::{Origin, Protocol, browser, route, run};
 
 #[tokio::test]
 async fn it_shows_the_cluster_live_behind_a_login_and_text_stays_text() {
@@ -20,7 +20,7 @@ async fn it_shows_the_cluster_live_behind_a_login_and_text_stays_text() {
     user(node, "root --role admin").await;
     user(node, "ana --project blog --role viewer").await;
 
-    let mut visitor = python("visitor.py");
+    let mut visitor = browser("visitor.py");
     visitor.args([&format!("https://{}/", site.nodes[1].address("api")), PASSWORD, env!("CARGO_BIN_EXE_zctl")]);
     run(visitor.args(["routes", "add", "live.test", "--app", "web", "--data-dir"]).arg(node.path("data")))
         .await
