@@ -72,7 +72,7 @@ pub(crate) fn spawn(shared: Arc<Shared>, lane: Lane, running: TaskTrackerToken) 
     let (started, outcome) = std::sync::mpsc::channel();
     std::thread::Builder::new().name(format!("edge-{}", lane.index)).spawn(move || {
         let _running = running;
-        zarpa_kernel::process::ask_for_short_turns();
+        zarpa_kernel::process::ask_for_precedence();
         // Request ids come from this generator, and must differ between nodes.
         fastrand::seed(RandomState::new().hash_one(lane.index));
         let runtime = match local_runtime() {

@@ -56,20 +56,26 @@ pub fn in_own_session(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
 }
 
-/// Asks for short turns on the CPU. The calling thread gets no more time than before, but once it wakes it need not
-/// wait for another's long turn to end. Linux ignores this before 6.12.
+/// Asks that the calling thread, once it wakes, need not wait for others. It gets short turns on the CPU, which Linux
+/// ignores before 6.12, and if the process may raise a priority, nine times their weight.
+/// A thread that it starts has ordinary turns, and no negative nice value.
 #[allow(unsafe_code)]
-pub fn ask_for_short_turns() {
+pub fn ask_for_precedence() {
     const TURN_NS: u64 = 100_000;
+    const NICE_STEPS: i32 = 10;
     let (size, thread, flags) = (size_of::<libc::sched_attr>() as u32, 0, 0);
     // SAFETY: it holds only numbers.
-    let mut attributes: libc::sched_attr = unsafe { std::mem::zeroed() };
+    let mut usual: libc::sched_attr = unsafe { std::mem::zeroed() };
     // SAFETY: the kernel writes at most `size` bytes.
-    let read = unsafe { libc::syscall(libc::SYS_sched_getattr, thread, &raw mut attributes, size, flags) };
-    if read == 0 && attributes.sched_policy == libc::SCHED_OTHER.cast_unsigned() {
-        attributes.sched_runtime = TURN_NS;
-        // SAFETY: the kernel only reads it.
-        unsafe { libc::syscall(libc::SYS_sched_setattr, thread, &raw const attributes, flags) };
+    let read = unsafe { libc::syscall(libc::SYS_sched_getattr, thread, &raw mut usual, size, flags) };
+    if read != 0 || usual.sched_policy != libc::SCHED_OTHER.cast_unsigned() {
+        return;
+    }
+    let brief =
+        libc::sched_attr { sched_runtime: TURN_NS, sched_flags: libc::SCHED_FLAG_RESET_ON_FORK as u64, ..usual };
+    for wanted in [brief, libc::sched_attr { sched_nice: usual.sched_nice - NICE_STEPS, ..brief }] {
+        // SAFETY: the kernel only reads it, and keeps the nice value in its range.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, thread, &raw const wanted, flags) };
     }
 }
 

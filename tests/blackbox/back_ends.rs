@@ -1,10 +1,16 @@
 //! What must hold on io_uring and on epoll alike. The other tests take whichever works here.
 
+use std::collections::BTreeMap;
+
+use rustix::process::{Pid, getpriority_process};
+use rustix::thread::{CapabilitySet, capabilities};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::support::Protocol::H1;
-use crate::support::{Echo, Head, Node, Pair, Rig, WITHOUT_IO_URING, get, loopback, port, route, skip, soon};
+use crate::support::{
+    Echo, Head, Node, Pair, Rig, WITHOUT_IO_URING, eventually, get, loopback, port, route, skip, soon,
+};
 
 const HOST: &str = Rig::HOST;
 const BACK_ENDS: [&str; 2] = ["--io uring", "--io epoll"];
@@ -17,6 +23,17 @@ fn pattern(length: usize) -> String {
 fn descriptors(node: &Node, kind: &str) -> usize {
     let all = std::fs::read_dir(format!("/proc/{}/fd", node.pid())).unwrap().flatten();
     all.filter(|it| std::fs::read_link(it.path()).is_ok_and(|to| to.to_string_lossy().contains(kind))).count()
+}
+
+/// The names of a node's threads whose priority is above that of its first, each with the difference in nice values.
+fn preferred(node: &Node) -> BTreeMap<String, i32> {
+    let nice = |id: &str| getpriority_process(Some(Pid::from_raw(id.parse().ok()?)?)).ok();
+    let usual = nice(&node.pid().to_string()).unwrap();
+    let threads = std::fs::read_dir(format!("/proc/{}/task", node.pid())).unwrap().flatten().filter_map(|thread| {
+        let name = std::fs::read_to_string(thread.path().join("comm")).ok()?;
+        Some((name.trim().to_owned(), nice(thread.file_name().to_str()?)? - usual))
+    });
+    threads.filter(|(_, difference)| *difference < 0).collect()
 }
 
 async fn rig(pair: Pair, flags: &str) -> Rig {
@@ -40,6 +57,25 @@ async fn the_edge_takes_io_uring_where_it_works_and_otherwise_says_why_not() {
         return skip("io_uring", free.log());
     }
     assert_eq!(descriptors(&free, "io_uring"), 4, "each thread has one, and a copy for epoll");
+}
+
+#[tokio::test]
+async fn only_the_edge_threads_take_precedence_and_a_node_that_may_not_serves_all_the_same() {
+    if !capabilities(None).unwrap().effective.contains(CapabilitySet::SYS_NICE) {
+        return skip("root", "it takes CAP_SYS_NICE to raise a priority");
+    }
+    let mut plain = Node::new("");
+    plain.launcher = "prlimit --nice=0 setpriv --bounding-set -sys_nice".to_owned();
+    plain.launch().await;
+    let mut free = Node::start("").await;
+    free.hand_over().await;
+    for node in [&plain, &free] {
+        node.apply(&route(HOST, "respond = 'here'")).await;
+        assert_eq!(node.get(HOST).await.body, "here");
+    }
+    let edge = BTreeMap::from(["edge-0", "edge-1"].map(|name| (name.to_owned(), -10)));
+    eventually(async || preferred(&free), |threads| *threads == edge).await;
+    assert_eq!(preferred(&plain), BTreeMap::new());
 }
 
 #[tokio::test]
