@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -56,11 +56,7 @@ impl Ports {
             wanted.iter().flat_map(|(_, places)| places).filter_map(|place| before.remove_entry(place)).collect();
         // First, since a new address may overlap an old one.
         self.0.send_replace(open.clone());
-        let (closed, since): (Vec<Weak<Opened>>, _) =
-            (before.into_values().map(|it| Arc::downgrade(&it)).collect(), Instant::now());
-        while closed.iter().any(|it| it.strong_count() > 0) && since.elapsed() < CLOSING {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        close(before.into_values().collect());
 
         let mut refused = Vec::new();
         for (spec, places) in wanted {
@@ -107,6 +103,15 @@ impl Ports {
 
     pub(crate) fn close(&self) {
         self.0.send_replace(BTreeMap::new());
+    }
+}
+
+/// Closes them on this thread, once the others have let go. A count of zero would not show that another has finished closing.
+fn close(mut left: Vec<Arc<Opened>>) {
+    let since = Instant::now();
+    while !left.is_empty() && since.elapsed() < CLOSING {
+        std::thread::sleep(Duration::from_millis(1));
+        left = left.into_iter().filter_map(|opened| Arc::try_unwrap(opened).err()).collect();
     }
 }
 
