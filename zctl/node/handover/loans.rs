@@ -26,18 +26,21 @@ pub(super) struct Borrower<'a> {
     gates: &'a Gates,
     /// By instance: whether an answer is awaited.
     loans: HashMap<u64, bool>,
+    /// When the successor became the node. Until then this process takes connections too, and closes no gate.
+    replaced: Option<Instant>,
 }
 
 impl<'a> Borrower<'a> {
     pub(super) fn new(channel: &'a Channel, gates: &'a Gates) -> Self {
-        Self { channel, gates, loans: HashMap::new() }
+        Self { channel, gates, loans: HashMap::new(), replaced: None }
     }
 
     pub(super) async fn review(&mut self) -> io::Result<()> {
         let quiet_since = Instant::now().checked_sub(KEEP_FOR).unwrap_or_else(Instant::now);
+        let may_close = self.replaced.is_some_and(|replaced| replaced < quiet_since);
         for gate in self.gates.all() {
             gate.admit();
-            let is_open = gate.is_open() && !gate.close_if_idle(quiet_since);
+            let is_open = gate.is_open() && !(may_close && gate.close_if_idle(quiet_since));
             let (is_awaited, is_used) = (!is_open && gate.parked() > 0, is_open || gate.in_flight() > 0);
             match self.loans.get(&gate.id) {
                 None | Some(false) if is_awaited => {}
@@ -64,6 +67,10 @@ impl<'a> Borrower<'a> {
                 _ = reviews.tick() => self.review().await?,
                 word = channel.hear(&nowhere) => match word? {
                     Word::Lent(loan) => self.take(&loan),
+                    word @ Word::Done(_) => {
+                        self.replaced = Some(Instant::now());
+                        return Ok(word);
+                    }
                     word => return Ok(word),
                 },
             }
