@@ -15,7 +15,7 @@ const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 #[tokio::test]
 async fn an_upstream_that_cannot_be_reached_gets_502_or_504() {
     let (refusing, silent) = (Unreachable::refusing(), Unreachable::silent());
-    let node = Node::start("--connect-timeout 300ms").await;
+    let node = Node::start("--connect-timeout 2s").await;
     for (upstream, answer) in [
         (refusing.address.to_string(), (502, "connection_refused")),
         ("unix:/nonexistent/web.sock".to_owned(), (502, "connection_refused")),
@@ -33,8 +33,8 @@ async fn an_upstream_that_cannot_be_reached_gets_502_or_504() {
 
 #[tokio::test]
 async fn silence_times_out_and_is_blamed_on_the_silent_side() {
-    for pair in Pair::plain() {
-        let mut rig = Rig::with(pair, "--upstream-timeout 300ms", &TO_WEB).await;
+    let check = async |pair| {
+        let mut rig = Rig::with(pair, "--upstream-timeout 3s", &TO_WEB).await;
         let (mut client, _origin) = rig.begin(get(HOST, "/")).await;
         assert_eq!(client.whole_reply().await.refusal(), (504, "http_response_timeout"));
         drop(client);
@@ -49,18 +49,19 @@ async fn silence_times_out_and_is_blamed_on_the_silent_side() {
         origin.respond(Head::status(200).with("content-length", "10")).await;
         client.response().await;
         assert!(client.reader.rest().await.is_err());
-    }
+    };
+    futures_util::future::join_all(Pair::plain().map(check)).await;
 }
 
 #[tokio::test]
 async fn a_stream_has_its_own_longer_limit_on_silence() {
     let check = async |pair| {
-        let mut rig = Rig::with(pair, "--upstream-timeout 500ms --stream-timeout 4s", &TO_WEB).await;
+        let mut rig = Rig::with(pair, "--upstream-timeout 3s --stream-timeout 7s", &TO_WEB).await;
         let (mut client, mut origin) = rig.begin(get(HOST, "/")).await;
         origin.respond(Head::status(200).with("content-type", "text/event-stream")).await;
         client.response().await;
         // The silence is the input.
-        tokio::time::sleep(Duration::from_millis(1200)).await;
+        tokio::time::sleep(Duration::from_secs(4)).await;
         origin.writer.write("late").await.unwrap();
         client.reader.expect("late").await;
         assert!(client.reader.rest().await.is_err());

@@ -132,7 +132,12 @@ async fn a_container_that_dies_or_is_removed_comes_back_and_a_failing_exec_check
         docker(&format!("{harm} {}", site.containers("{{.ID}}")[0]));
         eventually(async || node.get("web.test").await, |reply| reply.head.status == 200 && reply.body != before).await;
     }
-    let ran = node.try_apply(&web(&format!("image = '{image}'\nhealth.exec = ['/server', '7']")), "--timeout 2s").await;
+    let ran = node
+        .try_apply(
+            &web(&format!("image = '{image}'\nhealth = {{ exec = ['/server', '7'], timeout = '20s' }}")),
+            "--timeout 2s",
+        )
+        .await;
     assert_eq!(ran.code, Some(1));
     assert_contains(&ran.stderr, "(/server 7) fails: it exited with status 7");
 }

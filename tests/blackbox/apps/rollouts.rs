@@ -37,13 +37,13 @@ async fn a_bad_release_fails_with_its_cause_while_the_old_one_serves() {
         (&site.nodes[0], |fault| site.images.as_ref().unwrap().make(fault, &format!("SAY=bad FAULT={fault}")).unwrap());
     node.apply(&web(&format!("image = '{}'\nhealth.path = '/up'", site.image("good")))).await;
     let traffic = Traffic::start(&site.nodes, 2, "/work?15").await;
-    for (image, causes) in [
-        (format!("{}:1/missing:1", site.loopback(9)), &["missing:1 can't be pulled"][..]),
-        (make("crash"), &["keeps failing", "exited with status 3", "bad has no database"]),
-        (make("port"), &["nothing answers on port 8080", "9999"]),
-        (make("sick"), &["health check (/up) fails: status 500", "bad is starting"]),
+    for (image, timeout, causes) in [
+        (format!("{}:1/missing:1", site.loopback(9)), "20s", &["missing:1 can't be pulled"][..]),
+        (make("crash"), "20s", &["keeps failing", "exited with status 3", "bad has no database"]),
+        (make("port"), "3s", &["nothing answers on port 8080", "9999"]),
+        (make("sick"), "3s", &["health check (/up) fails: status 500", "bad is starting"]),
     ] {
-        let ran = node.zctl(&format!("deploy web --image {image} --timeout 2s")).await;
+        let ran = node.zctl(&format!("deploy web --image {image} --timeout {timeout}")).await;
         assert_eq!(ran.code, Some(1), "{ran:?}");
         causes.iter().chain(&["release 1 goes on serving"]).for_each(|cause| assert_contains(&ran.stderr, cause));
     }

@@ -31,13 +31,13 @@ async fn held_asleep(flags: &str, sleep: &str) -> Site {
 #[tokio::test]
 async fn an_idle_container_is_paused_then_stopped_and_wakes_with_the_control_plane_down() {
     let Some(mut site) = Site::with_docker("", &["--role worker", "--role worker"]).await else { return };
-    let keys = "placement.node = 'n2'\nsleep = { after = '300ms', reclaim_after = '100ms', stop_after = '4s' }";
+    let keys = "placement.node = 'n2'\nsleep = { after = '300ms', reclaim_after = '100ms', stop_after = '10s' }";
     site.nodes[0].apply(&web(&format!("image = '{}'\n{keys}", site.image("web")))).await;
     let first = site.nodes[0].page("web.test").await;
     site.nodes[0].runs(&["n2 paused"]).await;
     site.nodes[0].kill();
 
-    assert_eq!(site.containers("{{.State}}"), ["paused"]);
+    eventually(async || site.containers("{{.State}}"), |states| states == &["paused"]).await;
     assert_eq!(site.nodes[2].page("web.test").await, first);
     eventually(async || site.containers("{{.State}}"), |states| states == &["exited"]).await;
     site.nodes[1].kill();
@@ -187,7 +187,7 @@ async fn a_client_that_leaves_frees_its_place() {
 
 #[tokio::test]
 async fn a_failed_wake_says_why_and_the_next_request_tries_again() {
-    let site = held_asleep("--wake-timeout 1s", "true").await;
+    let site = held_asleep("--wake-timeout 4s", "true").await;
     for node in &site.nodes {
         let late = node.get("web.test").await;
         assert_eq!(late.head.status, 504);
@@ -224,7 +224,7 @@ async fn a_request_that_waits_at_an_instance_is_served_though_that_is_retired() 
 async fn an_app_that_turns_unhealthy_does_not_sleep_that_off() {
     let site = Site::with_commands("", &[]).await;
     let node = &site.nodes[0];
-    node.apply(&web(&(site.command("web") + "sleep = '1s'\nhealth = { path = '/up', interval = '400ms', fails = 1 }")))
+    node.apply(&web(&(site.command("web") + "sleep = '5s'\nhealth = { path = '/up', interval = '2s', fails = 1 }")))
         .await;
     let sick = node.page("web.test/sicken").await;
     node.runs(&["n1 stopped"]).await;

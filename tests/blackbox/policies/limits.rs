@@ -53,8 +53,8 @@ async fn a_shared_limit_counts_what_other_nodes_have_let_through() {
 async fn bodies_requests_and_waits_are_limited() {
     let limit = async |pair| {
         let mut rig = Rig::with(pair, "", &[(Rig::HOST, &format!("app = 'web'\n{}", example("max_requests")))]).await;
-        let (mut client, mut origin) = rig.begin(post(Rig::HOST, "/")).await;
         let other = if pair.tls { rig.node.secure_client(H1, Rig::HOST).await } else { rig.node.client(H1).await };
+        let (mut client, mut origin) = rig.begin(post(Rig::HOST, "/")).await;
         assert_eq!(other.fetch(get(Rig::HOST, "/")).await.refusal(), (503, "connection_limit_reached"));
         client.writer.finish("x".repeat(1024)).await;
         assert_eq!(origin.reader.rest().await.unwrap().len(), 1024);

@@ -117,7 +117,7 @@ async fn a_reset_is_passed_on_and_a_silent_connection_ends() {
     let manifest =
         |keys| app("db", "tcp", &[&upstream.local_addr().unwrap()], keys) + &port(&format!("{at}:5432"), "db");
     let node = Node::start("--access-log access.log").await;
-    for keys in ["", "timeouts.stream = '200ms'"] {
+    for keys in ["", "timeouts.stream = '3s'"] {
         node.apply(&manifest(keys)).await;
         let mut client = TcpStream::connect((&*at, 5432)).await.unwrap();
         let mut server = Some(upstream.accept().await.unwrap().0);

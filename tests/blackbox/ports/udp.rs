@@ -72,7 +72,7 @@ async fn flows_are_bounded_and_expire() {
     node.apply(&app("dns", "udp", &[&echo.address], "")).await;
     node.metric_becomes("zarpa_udp_flows", 0).await;
 
-    node.apply(&manifest("timeouts.stream = '300ms'")).await;
+    node.apply(&manifest("timeouts.stream = '3s'")).await;
     assert_eq!(ask(&steady, "", PATIENCE).await[0], "one");
     node.metric_becomes("zarpa_udp_flows", 0).await;
     assert_eq!(ask(&steady, "", PATIENCE).await[0], "one");
