@@ -232,11 +232,21 @@ impl Gate {
 
     /// Those inside stay. If it is barred, those in line are told so.
     pub fn close(&self, state: Closure) {
+        self.close_telling(state, if let Closure::Barred(why) = state { Some(why) } else { None });
+    }
+
+    /// Turns those in line away, and leaves it asleep. That is one step, or one of them who came straight back
+    /// could find it barred.
+    pub fn turn_away(&self, why: Barred) {
+        self.close_telling(Closure::Asleep, Some(why));
+    }
+
+    fn close_telling(&self, state: Closure, why: Option<Barred>) {
         let mut line = self.line.lock();
         self.word.fetch_or(BARRED, AcqRel);
         self.is_open.store(false, Relaxed);
         line.state = state;
-        if let Closure::Barred(why) = state {
+        if let Some(why) = why {
             std::mem::take(&mut line.waiting).into_values().for_each(|waiter| drop(waiter.send(Err(why))));
         }
     }
@@ -305,6 +315,16 @@ mod tests {
             drop(parked.await.unwrap());
         }
         assert!(gate.try_enter(true).is_some() && gate.close_if_idle(Instant::now()));
+    }
+
+    #[tokio::test]
+    async fn whoever_is_turned_away_may_wait_again_at_once() {
+        let gate = Gates::default().get(1);
+        let parked = gate.park().unwrap();
+        gate.turn_away(Barred::TimedOut);
+        assert_eq!(parked.await.err(), Some(Barred::TimedOut));
+        assert!(gate.park().is_ok());
+        assert_eq!(gate.closure(), Some(Closure::Waking));
     }
 
     #[test]

@@ -108,18 +108,14 @@ impl Keeper {
         if self.failure.as_ref().is_none_or(|last| last.detail != failure.detail) {
             tracing::warn!("an instance of {} has failed: {:?}", self.job.app, failure.detail);
         }
+        let why = if failure.is_timeout { Barred::TimedOut } else { Barred::Failed(failure.public) };
         // After a first crash it is started again at once, and requests wait for that.
         if count == 1 && self.stage == Stage::Running {
             self.gate.close(Closure::Restarting);
+        } else if self.sleep().is_some() && self.job.instance.duty() != Duty::Starting {
+            self.gate.turn_away(why);
         } else {
-            self.gate.close(Closure::Barred(if failure.is_timeout {
-                Barred::TimedOut
-            } else {
-                Barred::Failed(failure.public)
-            }));
-            if self.sleep().is_some() && self.job.instance.duty() != Duty::Starting {
-                self.gate.close(Closure::Asleep);
-            }
+            self.gate.close(Closure::Barred(why));
         }
         if let Some(((_, done), _)) = self.nudge.take() {
             let _ = done.send(Err(failure.detail.clone()));
