@@ -23,7 +23,7 @@ lint:
 	target/venv/bin/ruff check tests
 	target/venv/bin/ruff format --check tests
 	biome ci --error-on-warnings
-	shellcheck .ci/run scripts/*
+	shellcheck .ci/run scripts/* tests/apps/postgres examples/guestbook/app/www/cgi-bin/index.cgi
 
 optimised:
 	@scripts/provide build bench

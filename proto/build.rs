@@ -2,11 +2,8 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=zarpa");
-    let files = protox::compile(
-        ["control", "apps", "domains", "mesh", "people", "secrets", "operations", "cluster", "raft", "handover"]
-            .map(|name| format!("zarpa/v1/{name}.proto")),
-        ["."],
-    )?;
+    let services = "control apps domains mesh people secrets operations volumes github cluster raft handover";
+    let files = protox::compile(services.split(' ').map(|name| format!("zarpa/v1/{name}.proto")), ["."])?;
     let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), protox::prost::Message::encode_to_vec(&files))?;
     tonic_prost_build::configure()
@@ -24,6 +21,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .boxed(".zarpa.v1.App.replicas")
         .boxed(".zarpa.v1.App.sleep")
         .boxed(".zarpa.v1.App.rollout")
+        .boxed(".zarpa.v1.App.routines")
+        .boxed(".zarpa.v1.Workload.build")
         .boxed(".zarpa.v1.Workload.health")
         .boxed(".zarpa.v1.Release.workload")
         .boxed(".zarpa.v1.Release.pin")
@@ -37,6 +36,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .boxed(".zarpa.v1.BackupPlan.destination")
         .boxed(".zarpa.v1.Archive.destination")
         .boxed(".zarpa.v1.Cluster.restoration")
+        .boxed(".zarpa.v1.Object.kind.run")
+        .boxed(".zarpa.v1.Object.kind.repository")
+        .boxed(".zarpa.v1.Object.kind.track")
+        .boxed(".zarpa.v1.Artifact.image")
+        .boxed(".zarpa.v1.Frame.kind.open")
+        .boxed(".zarpa.v1.Frame.kind.done")
+        .boxed(".zarpa.v1.Visit.kind.chore")
         .bytes(".zarpa.v1.Frame")
         .skip_debug([".zarpa.v1.Certificate", ".zarpa.v1.Issuer", ".zarpa.v1.Identity", ".zarpa.v1.Hidden"])
         .compile_fds(files)?;

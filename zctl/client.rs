@@ -17,18 +17,20 @@ use tonic::{Code, Request, Response, Status};
 use zarpa_proto::v1::apps_client::AppsClient;
 use zarpa_proto::v1::control_client::ControlClient;
 use zarpa_proto::v1::domains_client::DomainsClient;
+use zarpa_proto::v1::github_client::GithubClient;
 use zarpa_proto::v1::inside_client::InsideClient;
 use zarpa_proto::v1::mesh_client::MeshClient;
 use zarpa_proto::v1::operations_client::OperationsClient;
 use zarpa_proto::v1::people_client::PeopleClient;
 use zarpa_proto::v1::secrets_client::SecretsClient;
-use zarpa_proto::v1::{ApplyRequest, ChangeOptions, Manifest, Opening, Outcome, frame, visit};
+use zarpa_proto::v1::volumes_client::VolumesClient;
+use zarpa_proto::v1::{ApplyRequest, ChangeOptions, Opening, Outcome, frame, visit};
 use zarpa_proto::visit::{End, pair};
 use zarpa_proto::{parts, trust};
 
 use crate::context::Context;
 use crate::data_dir::DataDir;
-use crate::output;
+use crate::{output, upload};
 
 /// Long enough for an election, and short enough to tell soon that there is no quorum.
 const RETRY_FOR: Duration = Duration::from_secs(5);
@@ -49,6 +51,8 @@ pub(crate) struct Api {
     pub(crate) secrets: SecretsClient<Connection>,
     pub(crate) inside: InsideClient<Connection>,
     pub(crate) operations: OperationsClient<Connection>,
+    pub(crate) volumes: VolumesClient<Connection>,
+    pub(crate) github: GithubClient<Connection>,
 }
 
 impl Deref for Api {
@@ -132,36 +136,36 @@ impl Client {
         self.call(timeout.min(RETRY_FOR), true, call).await
     }
 
-    pub(crate) async fn apply(
-        &mut self,
-        manifest: Manifest,
-        options: Option<ChangeOptions>,
-        prune: bool,
-    ) -> Result<Outcome> {
-        let timeout =
-            options.as_ref().map(|options| Duration::from_millis(options.timeout_ms)).filter(|it| !it.is_zero());
-        let parts = parts::split(manifest);
-        let common = ApplyRequest { manifest: None, options, prune, parts: parts.len() as u32 };
+    /// First uploads the directories that its manifest builds.
+    pub(crate) async fn apply(&mut self, mut request: ApplyRequest) -> Result<Outcome> {
+        let (mut manifest, options) =
+            (request.manifest.take().unwrap_or_default(), request.options.clone().unwrap_or_default());
+        upload::sources(self, &mut manifest, options.dry_run).await?;
+        let (timeout, parts) =
+            (Some(Duration::from_millis(options.timeout_ms)).filter(|it| !it.is_zero()), parts::split(manifest));
+        let common = ApplyRequest { parts: parts.len() as u32, ..request };
         let requests: Vec<_> =
             parts.into_iter().map(|part| ApplyRequest { manifest: Some(part), ..common.clone() }).collect();
         self.change(timeout.unwrap_or(RETRY_FOR), async |api| api.apply(tokio_stream::iter(requests.clone())).await)
             .await
     }
 
-    /// It is not tried again: a command may have begun.
+    /// Only a transfer is tried again: otherwise a command may have begun.
     pub(crate) async fn visit(&mut self, opening: Opening) -> Result<End> {
         let open = async |api: &mut Api| {
             let (near, far) = pair();
-            let frames =
-                tokio_stream::once(frame::Kind::Open(opening.clone()).into()).chain(ReceiverStream::new(far.inbox.0));
+            let frames = tokio_stream::once(frame::Kind::Open(opening.clone().into()).into())
+                .chain(ReceiverStream::new(far.inbox.0));
             let response = match opening.visit.as_ref().and_then(|visit| visit.kind.as_ref()) {
+                _ if opening.transfer.is_some() => api.inside.transfer(frames).await,
                 Some(visit::Kind::Port(_)) => api.inside.forward(frames).await,
                 Some(visit::Kind::Install(_)) => api.inside.install(frames).await,
                 _ => api.inside.exec(frames).await,
             };
             Ok(response?.map(|frames| (near, frames, far.outbox)))
         };
-        let (near, mut frames, outbox) = self.call(Duration::ZERO, false, open).await?;
+        let (near, mut frames, outbox) =
+            self.call(if opening.transfer.is_some() { RETRY_FOR } else { Duration::ZERO }, false, open).await?;
         tokio::spawn(async move {
             while let Ok(Some(frame)) = frames.message().await
                 && outbox.0.send(frame).await.is_ok()
@@ -249,6 +253,8 @@ impl Client {
             people: PeopleClient::new(connection.clone()).max_decoding_message_size(MAX_REPLY),
             secrets: SecretsClient::new(connection.clone()),
             inside: InsideClient::new(connection.clone()),
+            volumes: VolumesClient::new(connection.clone()),
+            github: GithubClient::new(connection.clone()).max_decoding_message_size(MAX_REPLY),
             operations: OperationsClient::new(connection.clone()).max_decoding_message_size(MAX_REPLY),
             domains: DomainsClient::new(connection).max_decoding_message_size(MAX_REPLY),
         })

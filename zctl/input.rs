@@ -37,12 +37,15 @@ pub(crate) fn value(what: &str) -> Result<String> {
     if is_person() {
         return secret(what);
     }
-    let text = String::from_utf8(all(io::stdin())?)
-        .ok()
-        .with_context(|| format!("{what} is not UTF-8 text: give it in base64"))?;
+    let text = text(io::stdin(), what)?;
     ensure!(!text.is_empty(), "give {what} on standard input");
-    let text = text.trim_start_matches('\u{feff}');
-    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text).to_owned())
+    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).to_owned())
+}
+
+pub(crate) fn text(source: impl Read, what: &str) -> Result<String> {
+    let text =
+        String::from_utf8(all(source)?).ok().with_context(|| format!("{what} is not UTF-8 text: give it in base64"))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 pub(crate) fn all(source: impl Read) -> Result<Vec<u8>> {

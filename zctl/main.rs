@@ -7,6 +7,7 @@ mod data_dir;
 mod input;
 mod node;
 mod output;
+mod upload;
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! Picks this node's instances out of the served state, and keeps a keeper at work for each.
+//! Picks this node's instances out of the served state, and keeps a keeper at work for each, and a runner for each run.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,12 +8,12 @@ use tokio::sync::{mpsc, oneshot, watch};
 use zarpa_proto::key::{Key, Named};
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{
-    App, Condition, Delta, Deployment, Duty, Health, Instance, Protocol, PullLoginRequest, Release, Replicas, Sleep,
-    Workload,
+    App, Condition, Delta, Deployment, Duty, Health, Instance, Job, Phase, Protocol, PullLoginRequest, Release,
+    Replicas, Sleep, Workload,
 };
 
-use crate::Shared;
-use crate::keeper::{self, Nudged};
+use crate::keeper::{self, Plea};
+use crate::{Shared, runner};
 
 /// Commands to wake and to sleep that wait for one keeper.
 const MAX_NUDGES: usize = 16;
@@ -31,6 +31,10 @@ pub(crate) struct Assignment {
     /// To become healthy, and for requests to end.
     pub(crate) patience: Duration,
     pub(crate) drain: Duration,
+    /// It has the traffic already, though its release has yet to prove itself.
+    pub(crate) is_on_trial: bool,
+    /// For an attempt of a run, whose workload is then that of the job.
+    pub(crate) run: Option<Job>,
 }
 
 #[derive(Default)]
@@ -40,11 +44,13 @@ pub(crate) struct Assignments {
     deployments: HashMap<Key, Deployment>,
     releases: HashMap<Key, Release>,
     keepers: HashMap<Key, HashMap<u64, Handle>>,
+    /// It has had a state, and so knows which runs are over.
+    is_informed: bool,
 }
 
 struct Handle {
     orders: watch::Sender<Assignment>,
-    nudges: mpsc::Sender<Nudged>,
+    nudges: mpsc::Sender<Plea>,
 }
 
 impl Assignment {
@@ -104,20 +110,18 @@ impl Assignments {
         }
         touched.iter().for_each(|app| self.assign(app, shared));
         // A node that has lost its files knows of no instance yet, and must not take that for none.
-        if delta.revision > 0 {
+        if delta.revision > 0 && !std::mem::replace(&mut self.is_informed, true) {
             shared.engine.allow_sweeping();
+            runner::forget_all_but(&shared.config, |attempt| self.find(attempt).is_some());
         }
     }
 
     fn assign(&mut self, app: &Key, shared: &Arc<Shared>) {
         let (mut old, mut new) = (self.keepers.remove(app).unwrap_or_default(), HashMap::new());
-        let instances = self
-            .deployments
-            .get(app)
-            .into_iter()
-            .flat_map(|it| it.instances.iter().map(move |instance| (it, instance)));
-        for (deployment, instance) in instances.filter(|(_, instance)| instance.node == shared.config.node) {
-            let assignment = self.assignment(deployment, instance);
+        let assignments =
+            self.deployments.get(app).into_iter().flat_map(|it| self.assignments(it, &shared.config.node));
+        for assignment in assignments {
+            let instance = assignment.instance.clone();
             let handle = match old.remove(&instance.id) {
                 Some(handle) if *handle.orders.borrow() == assignment => handle,
                 Some(handle) => {
@@ -125,8 +129,13 @@ impl Assignments {
                     handle
                 }
                 None => {
+                    let is_run = assignment.run.is_some();
                     let ((orders, ordered), (nudges, nudged)) = (watch::channel(assignment), mpsc::channel(MAX_NUDGES));
-                    shared.keepers.spawn(keeper::keep(shared.clone(), ordered, nudged));
+                    if is_run {
+                        shared.keepers.spawn(runner::run(shared.clone(), ordered));
+                    } else {
+                        shared.keepers.spawn(keeper::keep(shared.clone(), ordered, nudged));
+                    }
                     Handle { orders, nudges }
                 }
             };
@@ -137,6 +146,18 @@ impl Assignments {
         if !new.is_empty() {
             self.keepers.insert(app.clone(), new);
         }
+    }
+
+    fn assignments(&self, deployment: &Deployment, node: &str) -> impl Iterator<Item = Assignment> {
+        let instances = deployment.instances.iter().map(|it| (it, None));
+        let attempts = deployment.runs.iter().filter_map(|run| Some((run.under_way()?, run.job.as_ref())));
+        instances.chain(attempts).filter(move |(it, _)| it.node == node).map(|(instance, job)| {
+            let assignment = self.assignment(deployment, instance);
+            let Some(job) = job else { return assignment };
+            let workload = Some(assignment.workload().for_job(job).into());
+            let release = Release { workload, ..assignment.release };
+            Assignment { release, run: Some(job.clone()), sleep: None, ..assignment }
+        })
     }
 
     fn assignment(&self, deployment: &Deployment, instance: &Instance) -> Assignment {
@@ -158,6 +179,8 @@ impl Assignments {
             scaling: app.replicas.map(|it| *it).filter(Replicas::is_automatic),
             patience: Duration::from_millis(rollout.map_or(rules.timeout_ms, |it| it.patience_ms)),
             drain: Duration::from_millis(rules.drain_ms),
+            is_on_trial: instance.duty() == Duty::Serving && rollout.is_some_and(|it| it.phase() == Phase::Starting),
+            run: None,
         }
     }
 
@@ -167,6 +190,12 @@ impl Assignments {
 
     pub(crate) fn find(&self, instance: u64) -> Option<Assignment> {
         Some(self.keepers.values().find_map(|handles| handles.get(&instance))?.orders.borrow().clone())
+    }
+
+    /// The keeper of the instance that mounts this data.
+    pub(crate) fn writer(&self, data: &str) -> Option<mpsc::Sender<Plea>> {
+        let mounts = |job: &Assignment| job.run.is_none() && job.instance.volumes.values().any(|it| it.data == data);
+        Some(self.keepers.values().flat_map(HashMap::values).find(|it| mounts(&it.orders.borrow()))?.nudges.clone())
     }
 
     /// For each instance that takes traffic, where its keeper says how it went.
@@ -179,8 +208,9 @@ impl Assignments {
             .filter(|it| it.orders.borrow().instance.duty().is_routed());
         let nudge = |handle: &Handle| {
             let (done, answer) = oneshot::channel();
-            if let Err(refused) = handle.nudges.try_send((wanted, done)) {
-                let _ = refused.into_inner().1.send(Err("too many commands are waiting for it".to_owned()));
+            match handle.nudges.try_reserve() {
+                Ok(room) => room.send(Plea::Become((wanted, done))),
+                Err(_) => drop(done.send(Err("too many commands are waiting for it".to_owned()))),
             }
             answer
         };

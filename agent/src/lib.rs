@@ -2,9 +2,11 @@
 //!
 //! `assignments` reads the served state, and gives each instance a `keeper`. That does what `step`
 //! says through a `runtime`, which is `docker` or `process`. None of it needs a leader.
+//! A job's run has a `runner` in place of a keeper. `chores` are what the leader asks for with files.
 
 mod assignments;
 mod board;
+mod chores;
 mod docker;
 mod health;
 mod inside;
@@ -16,10 +18,14 @@ mod load;
 mod logs;
 mod names;
 mod process;
+mod runner;
 mod runtime;
 mod secrets;
+mod snapshots;
 mod step;
+mod stock;
 mod usage;
+mod volumes;
 mod wakes;
 
 use std::collections::BTreeMap;
@@ -38,7 +44,9 @@ use tokio_util::task::TaskTracker;
 use zarpa_kernel::estate::Estate;
 use zarpa_proto::gate::Gates;
 use zarpa_proto::key::Key;
-use zarpa_proto::v1::{AgentReport, Answer, Delta, Errand, Nudge, PullLoginRequest, Registry, Visit, errand, frame};
+use zarpa_proto::v1::{
+    AgentReport, Answer, Delta, Errand, Nudge, PullLoginRequest, Registry, Visit, errand, frame, visit,
+};
 use zarpa_proto::visit::End;
 
 use self::assignments::Assignments;
@@ -73,13 +81,15 @@ pub struct Config {
 pub enum Wanted {
     /// To pull its image with.
     Login(oneshot::Sender<Registry>),
+    /// That its built image is sent to this node.
+    Image(oneshot::Sender<Result<(), String>>),
     /// By variable.
     Secrets(oneshot::Sender<Result<BTreeMap<String, String>, String>>),
 }
 
 pub struct Agent {
     shared: Arc<Shared>,
-    assignments: Mutex<Assignments>,
+    assignments: Arc<Mutex<Assignments>>,
     runtime: Handle,
     wants: tokio::sync::Mutex<mpsc::UnboundedReceiver<(PullLoginRequest, Wanted)>>,
 }
@@ -111,6 +121,7 @@ impl Agent {
     pub fn start(config: Config, names: Option<NamesConfig>) -> io::Result<Self> {
         let runtime = Builder::new_current_thread().thread_name("agent").enable_all().build()?;
         launched::end_leftovers(&config);
+        stock::clear_drafts(&config);
         let (wants, wanted) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
             engine: Engine::new(config.docker.clone()),
@@ -135,7 +146,7 @@ impl Agent {
             runtime.shutdown_background();
             watched.left.cancel();
         })?;
-        Ok(Self { shared, assignments: Mutex::default(), runtime: handle, wants: wanted.into() })
+        Ok(Self { shared, assignments: Arc::default(), runtime: handle, wants: wanted.into() })
     }
 
     /// Returns at once. The reports say what has come of it.
@@ -186,6 +197,10 @@ impl Agent {
                 Some(errand::Kind::Usage(_)) => {
                     Ok(Answer { ticks: vec![usage::measure(&shared, jobs).await], ..Answer::default() })
                 }
+                Some(errand::Kind::TakeStock(_)) => {
+                    Ok(Answer { stock: stock::take(&shared).await, ..Answer::default() })
+                }
+                Some(errand::Kind::Discard(item)) => stock::discard(&shared, &item).await.map(|()| Answer::default()),
                 _ => Err("this node's version does not know the errand".to_owned()),
             };
             done.send(Answer { id: errand.id, ..answer.unwrap_or_else(|error| Answer { error, ..Answer::default() }) })
@@ -193,9 +208,12 @@ impl Agent {
         answer
     }
 
-    /// Lets a user into an instance.
+    /// Lets a user into an instance, or does a chore for the leader.
     pub fn admit(&self, visit: Visit, mut end: End) {
         let (shared, job) = (self.shared.clone(), self.assignments.lock().find(visit.instance));
+        if let Some(visit::Kind::Chore(chore)) = visit.kind {
+            return drop(self.runtime.spawn(chores::run(shared, self.assignments.clone(), *chore, end)));
+        }
         self.runtime.spawn(async move {
             let last = match job.zip(visit.kind) {
                 Some((job, kind)) => inside::visit(&shared, &job, kind, &mut end).await,

@@ -116,7 +116,9 @@ impl Logs {
                 break;
             }
             answer.cursor = end;
-            if line.time_ns / 1_000_000 >= request.since_ms && [0, line.release].contains(&request.release) {
+            let is_meant =
+                [0, line.release].contains(&request.release) && (request.task == 0 || line.is_of_task(request.task));
+            if line.time_ns / 1_000_000 >= request.since_ms && is_meant {
                 size += line.encoded_len();
                 kept.push_back(line);
             }

@@ -35,14 +35,17 @@ pub(crate) struct Process {
 struct Running {
     presence: Presence,
     is_paused: bool,
-    ended: watch::Receiver<Option<String>>,
+    ended: watch::Receiver<Option<Ending>>,
 }
 
-fn describe(status: io::Result<ExitStatus>) -> String {
-    match status.map(|status| (status.code(), status.signal())) {
-        Ok((Some(code), _)) => format!("exited with status {code}"),
-        Ok((None, signal)) => format!("was killed by signal {}", signal.unwrap_or_default()),
-        Err(error) => format!("was lost: {error}"),
+/// In words, and as a shell would give it.
+type Ending = (String, Option<i32>);
+
+fn describe(status: io::Result<ExitStatus>) -> Ending {
+    match status.map(|status| (status.code(), status.signal().unwrap_or_default())) {
+        Ok((Some(code), _)) => (format!("exited with status {code}"), Some(code)),
+        Ok((None, signal)) => (format!("was killed by signal {signal}"), Some(128 + signal)),
+        Err(error) => (format!("was lost: {error}"), None),
     }
 }
 
@@ -91,12 +94,12 @@ impl Process {
                 .ok()?;
         self.follow(child, async move {
             let _ = handle.readable().await;
-            "has exited".to_owned()
+            ("has exited".to_owned(), None)
         });
         Some(())
     }
 
-    fn follow(&mut self, child: Child, end: impl Future<Output = String> + Send + 'static) {
+    fn follow(&mut self, child: Child, end: impl Future<Output = Ending> + Send + 'static) {
         let (shared, instance, stirred, pid) =
             (self.shared.clone(), self.line.instance, self.stirred.clone(), child.pid);
         let presence =
@@ -145,10 +148,14 @@ impl Runtime for Process {
             return Ok(Seen::Stopped("has not been started".into()));
         };
         Ok(match ended.borrow().clone() {
-            Some(how) => Seen::Stopped(how),
+            Some((how, _)) => Seen::Stopped(how),
             None if *is_paused => Seen::Paused(presence.clone()),
             None => Seen::Running(presence.clone()),
         })
+    }
+
+    fn exit_status(&self) -> Option<i32> {
+        self.running.as_ref()?.ended.borrow().as_ref()?.1
     }
 
     async fn start(&mut self) -> Result<Seen, Failure> {
@@ -198,7 +205,7 @@ impl Runtime for Process {
         Ok(if status.as_ref().is_ok_and(ExitStatus::success) {
             Ok(())
         } else {
-            Err(format!("it {}", describe(status)))
+            Err(format!("it {}", describe(status).0))
         })
     }
 

@@ -1,10 +1,17 @@
 //! What a keeper needs of whatever runs its instance: a container, or a process.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tokio::sync::Notify;
 use zarpa_proto::v1::Workload;
+
+use crate::Shared;
+use crate::assignments::Assignment;
+use crate::docker::Container;
+use crate::process::Process;
 
 /// From SIGTERM to SIGKILL.
 pub(crate) const STOP_PATIENCE: Duration = Duration::from_secs(10);
@@ -16,10 +23,25 @@ pub(crate) fn variables(workload: &Workload, port: Option<u16>) -> impl Iterator
     variables.into_iter()
 }
 
+/// `stirred` is told when the instance may have changed by itself.
+pub(crate) fn of(shared: &Arc<Shared>, job: &Assignment, stirred: &Arc<Notify>) -> Box<dyn Runtime> {
+    if job.workload().is_command() {
+        Box::new(Process::new(shared.clone(), job, stirred.clone()))
+    } else {
+        Box::new(Container::new(shared.clone(), job, stirred))
+    }
+}
+
 #[async_trait]
 pub(crate) trait Runtime: Send + Sync {
     /// An error says nothing about the instance.
     async fn look(&mut self) -> Result<Seen, Failure>;
+    /// As a shell would give it, if it was last seen to have run and ended.
+    fn exit_status(&self) -> Option<i32>;
+    /// Fetches what a start will need.
+    async fn prepare(&self) -> Result<(), Failure> {
+        Ok(())
+    }
     /// From wherever it stands, and whether it exists or not.
     async fn start(&mut self) -> Result<Seen, Failure>;
     async fn pause(&mut self) -> Result<(), Failure>;

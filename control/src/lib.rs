@@ -269,6 +269,18 @@ impl Control {
         asked.await.unwrap_or_default()
     }
 
+    /// Returns once the leader has sent this node the built image of an instance.
+    pub async fn pull_image(&self, request: PullLoginRequest) -> Result<(), String> {
+        self.following.await_leader().await;
+        let asked = async {
+            match self.leading() {
+                Ok(leader) => leader.supply_image(self.node(), &request).await,
+                Err(_) => self.to_leader()?.pull_image(request).await.map(drop),
+            }
+        };
+        asked.await.map_err(|status| status.message().to_owned())
+    }
+
     /// The values of an instance's secrets, by variable. A control node needs no leader for that.
     pub async fn pull_secrets(&self, request: PullLoginRequest) -> Result<BTreeMap<String, String>, String> {
         let leader = if self.leading().is_ok() { None } else { self.following.await_leader().await };

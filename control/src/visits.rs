@@ -12,7 +12,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 use zarpa_proto::v1::members_client::MembersClient;
 use zarpa_proto::v1::{Errand, Frame, Node, Update, Visit, errand, frame};
-use zarpa_proto::visit::{self, Outbox};
+use zarpa_proto::visit::{self, End, Outbox};
 
 use crate::Control;
 
@@ -50,6 +50,38 @@ pub(crate) async fn begin(control: &Control, node: &Node, visit: Visit, from_use
     leader.visits.0.lock().remove(&id);
     let silent = || Status::failed_precondition(format!("node {} did not answer", node.name));
     joined.ok().and_then(Result::ok).ok_or_else(silent)
+}
+
+/// A visit by the leader itself. It ends when the result is dropped.
+pub(crate) async fn open(control: &Control, node: &Node, visit: Visit) -> Result<End, Status> {
+    let (near, far) = visit::pair();
+    let from_node = begin(control, node, visit, Box::pin(ReceiverStream::new(far.inbox.0).map(Ok))).await?;
+    tokio::spawn(async move {
+        let own = far.outbox.clone();
+        tokio::select! {
+            () = pass_on(from_node, far.outbox) => {}
+            () = own.0.closed() => {}
+        }
+    });
+    Ok(near)
+}
+
+/// Has `work` take the other end of a user's frames, for as long as the user stays. Returns those for the user.
+pub(crate) fn attend<F>(from_user: Frames, work: impl FnOnce(End) -> F) -> Frames
+where
+    F: Future<Output = Result<(), Status>> + Send + 'static,
+{
+    let (near, far) = visit::pair();
+    let (outbox, work) = (far.outbox.clone(), work(far));
+    tokio::spawn(pass_on(from_user, near.outbox));
+    tokio::spawn(async move {
+        let last = tokio::select! {
+            done = work => done.map_or_else(|status| frame::Kind::Error(status.message().to_owned()), |()| frame::Kind::Exit(0)),
+            () = outbox.0.closed() => return,
+        };
+        let _ = outbox.send(last).await;
+    });
+    Box::pin(ReceiverStream::new(near.inbox.0).map(Ok))
 }
 
 impl Visits {

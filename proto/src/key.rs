@@ -79,6 +79,11 @@ impl Key {
     pub const ALERTS: &str = "alert/";
     pub const BACKUP_PLAN: &str = "backup-plan";
     pub const ARCHIVE: &str = "archive";
+    pub const RUNS: &str = "run/";
+    pub const VOLUMES: &str = "volume/";
+    pub const ARTIFACTS: &str = "artifact/";
+    pub const REPOSITORIES: &str = "repository/";
+    pub const TRACKS: &str = "track/";
     /// Names no object: it is what a route that follows a host needs.
     pub const HOSTS: &str = "host/";
 
@@ -122,6 +127,15 @@ impl Key {
         Self::numbered(&self.releases(), number)
     }
 
+    /// What the keys of this app's ended runs start with.
+    pub fn runs(&self) -> String {
+        format!("{}/", self.as_kind(Self::RUNS).0)
+    }
+
+    pub fn volume(project: &str, environment: &str, name: &str) -> Self {
+        Self::app(project, environment, name).as_kind(Self::VOLUMES)
+    }
+
     pub fn registry(project: &str, host: &str) -> Self {
         format!("{}{project}/{host}", Self::REGISTRIES).into()
     }
@@ -130,7 +144,7 @@ impl Key {
         Self::app(project, environment, name).as_kind(Self::SECRETS)
     }
 
-    /// Of an alert's channel or rule. The project is empty for the cluster's own.
+    /// Of what a project has outside its environments. The project is empty for the cluster's own.
     pub fn in_project(kind: &str, project: &str, name: &str) -> Self {
         format!("{kind}{project}/{name}").into()
     }

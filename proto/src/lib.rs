@@ -1,5 +1,6 @@
 //! The vocabulary that Zarpa's crates share: the API, validated names, and the manifest.
 
+pub mod archive;
 pub mod certificate;
 pub mod check;
 pub mod dotenv;
@@ -7,6 +8,7 @@ pub mod fence;
 pub mod gate;
 pub mod host;
 pub mod image;
+mod job;
 pub mod key;
 pub mod leaf;
 pub mod level;
@@ -19,6 +21,8 @@ pub mod parts;
 pub mod path;
 pub mod policy;
 pub mod port;
+pub mod schedule;
+pub mod source;
 pub mod stats;
 pub mod trust;
 pub mod units;

@@ -27,6 +27,8 @@ pub enum NameError {
     Characters(String),
     #[error("{0:?} holds a control character")]
     Control(String),
+    #[error("a repository is named as in acme/shop")]
+    Repository,
 }
 
 /// The stored spelling of a name: trimmed and in lower case.
@@ -49,6 +51,19 @@ pub fn parse_secret(text: &str) -> Result<String, NameError> {
     let rest = text.trim().trim_start_matches('_');
     let name = "_".repeat(text.trim().len() - rest.len()) + &parse_node(rest)?;
     if name.len() > MAX_NAME { Err(NameError::TooLong(MAX_NAME)) } else { Ok(name) }
+}
+
+/// One on GitHub, as `OWNER/NAME` in lower case. Its URL will do.
+pub fn parse_repository(text: &str) -> Result<String, NameError> {
+    let name = text.trim().to_ascii_lowercase();
+    let name = name.trim_start_matches("https://github.com/").trim_end_matches('/').trim_end_matches(".git");
+    let is_word = |word: &str| {
+        word.len() <= 100
+            && !word.trim_matches('.').is_empty()
+            && word.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it))
+    };
+    let is_valid = name.split_once('/').is_some_and(|(owner, name)| is_word(owner) && is_word(name));
+    is_valid.then(|| name.to_owned()).ok_or(NameError::Repository)
 }
 
 fn parse_with(text: &str, also: impl Fn(char) -> bool) -> Result<String, NameError> {

@@ -10,7 +10,7 @@ use crate::v1::object::Kind;
 use crate::v1::route::Action;
 use crate::v1::{
     App, Certificate, Change, Diagnosis, Hidden, Identity, Issuer, Method, Object, Problem, Protocol, Role, Route,
-    TlsMode,
+    TlsMode, Track, TrackState,
 };
 
 impl App {
@@ -146,6 +146,11 @@ impl Kind {
             Self::Alert(it) => Key::in_project(Key::ALERTS, &it.owner, &format!("{}/{}", it.rule, it.subject)),
             Self::BackupPlan(_) => Key::BACKUP_PLAN.into(),
             Self::Archive(_) => Key::ARCHIVE.into(),
+            Self::Run(run) => run.key(),
+            Self::Volume(volume) => volume.key(),
+            Self::Artifact(it) => Key::in_project(Key::ARTIFACTS, &it.project, &it.id),
+            Self::Repository(it) => Key::in_project(Key::REPOSITORIES, &it.project, &it.name),
+            Self::Track(track) => track.key(),
         }
     }
 }
@@ -224,6 +229,24 @@ impl Method {
             Self::Unspecified | Self::TlsAlpn => "TLS-ALPN-01",
             Self::Http => "HTTP-01",
             Self::Dns => "DNS-01",
+        }
+    }
+}
+
+impl Track {
+    pub fn key(&self) -> Key {
+        Key::app(&self.project, &self.environment, &self.repository).as_kind(Key::TRACKS)
+    }
+}
+
+impl TrackState {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Queued => "queued",
+            Self::Deployed => "deployed",
+            Self::Failed => "failed",
+            Self::Unapproved => "unapproved",
+            Self::Closing => "closing",
         }
     }
 }

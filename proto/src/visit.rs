@@ -1,15 +1,15 @@
-//! One end of a visit: the frames between a user and a node, for `exec`, `port-forward` and `upgrade`.
+//! One end of a visit: the frames between a node and a user or the leader, as for `exec` or a copy of a volume.
 
 use std::io;
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 
 use crate::v1::frame::Kind;
-use crate::v1::{Frame, Terminal};
+use crate::v1::{Done, Frame, Terminal};
 
-const FRAME_SIZE: usize = 64 << 10;
+pub const FRAME_SIZE: usize = 64 << 10;
 const FRAMES_QUEUED: usize = 4;
 
 pub struct End {
@@ -37,6 +37,10 @@ impl From<Kind> for Frame {
 impl Outbox {
     pub async fn send(&self, kind: Kind) -> io::Result<()> {
         self.0.send(kind.into()).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+
+    pub fn blocking_send(&self, kind: Kind) -> io::Result<()> {
+        self.0.blocking_send(kind.into()).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
     /// All that `source` gives, in frames of one kind.
@@ -68,6 +72,35 @@ impl Inbox {
         }
     }
 
+    /// The next piece of data; `None` at its end.
+    pub async fn data(&mut self) -> io::Result<Option<Bytes>> {
+        as_data(self.next().await)
+    }
+
+    /// Passes data on, with its end. If that can't be delivered, the other side's last frame says why.
+    pub async fn relay(&mut self, to: &Outbox) -> io::Result<()> {
+        while let Some(data) = self.data().await? {
+            let Ok(()) = to.send(Kind::Data(data)).await else { return Ok(()) };
+        }
+        to.send(Kind::End(true)).await.or(Ok(()))
+    }
+
+    /// Waits for the last frame of a chore.
+    pub async fn done(&mut self) -> io::Result<Done> {
+        loop {
+            match self.next().await {
+                Some(Kind::Done(done)) => return Ok(*done),
+                last @ (Some(Kind::Error(_)) | None) => drop(as_data(last)?),
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// Its data, for a thread that may block.
+    pub fn reader(&mut self) -> Reader<'_> {
+        Reader { inbox: self, rest: Some(Bytes::new()) }
+    }
+
     /// Writes data up to its end. It fails if the other end has gone before that, or has failed.
     pub async fn drain(
         &mut self,
@@ -83,6 +116,42 @@ impl Inbox {
                 _ => {}
             }
         }
+    }
+}
+
+fn as_data(frame: Option<Kind>) -> io::Result<Option<Bytes>> {
+    match frame {
+        Some(Kind::Data(data)) => Ok(Some(data)),
+        Some(Kind::End(_)) => Ok(None),
+        Some(Kind::Error(error)) => Err(io::Error::other(error)),
+        _ => Err(io::Error::other("the connection has ended too soon")),
+    }
+}
+
+pub struct Reader<'a> {
+    inbox: &'a mut Inbox,
+    /// `None` after the end.
+    rest: Option<Bytes>,
+}
+
+impl io::Read for Reader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.rest.as_ref().is_some_and(Bytes::is_empty) {
+            self.rest = as_data(self.inbox.0.blocking_recv().and_then(|frame| frame.kind))?;
+        }
+        self.rest.as_mut().map_or(Ok(0), |rest| rest.reader().read(buffer))
+    }
+}
+
+/// As data, from a thread that may block.
+impl io::Write for &Outbox {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let bytes = &bytes[..bytes.len().min(FRAME_SIZE)];
+        self.blocking_send(Kind::Data(Bytes::copy_from_slice(bytes))).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

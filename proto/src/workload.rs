@@ -2,7 +2,8 @@
 
 use crate::key::Key;
 use crate::v1::{
-    App, Condition, Deployment, Duty, Health, Pending, Phase, Release, Replicas, Rollout, RolloutRules, Sleep, Workload,
+    App, Artifact, Build, Condition, Deployment, Duty, Health, Instance, Item, Pending, Phase, Release, Replicas,
+    Rollout, RolloutRules, Sleep, SnapshotRules, Sort, Volume, Workload,
 };
 
 impl App {
@@ -27,9 +28,15 @@ impl App {
         }
     }
 
+    /// The names of those that it mounts.
+    pub fn volumes(&self) -> impl Iterator<Item = &String> {
+        self.workload.iter().flat_map(|it| it.volumes.keys())
+    }
+
     pub fn kind(&self) -> &'static str {
         match &self.workload {
             Some(workload) if workload.is_command() => "command",
+            Some(workload) if workload.build.is_some() => "build",
             Some(_) => "image",
             None if self.discovered => "discovered",
             None if self.files.is_some() => "files",
@@ -43,19 +50,26 @@ impl Workload {
         !self.command.is_empty()
     }
 
+    /// Whether what it runs can reach its node's files, which only an admin may allow.
+    pub fn reaches_node(&self) -> bool {
+        self.is_command() || !self.mounts.is_empty()
+    }
+
     /// This, with each field that the manifest has changed from `before` to `after`.
     pub fn rebased(&self, before: &Self, after: &Self) -> Self {
         if before.is_command() != after.is_command() || self.is_command() != after.is_command() {
             return after.clone();
         }
         let mut merged = self.clone();
+        if (&before.image, &before.build) != (&after.image, &after.build) {
+            (merged.image, merged.build) = (after.image.clone(), after.build.clone());
+        }
         macro_rules! follow {
             ($($field:ident),*) => {$(if before.$field != after.$field {
                 merged.$field.clone_from(&after.$field);
             })*};
         }
         follow!(
-            image,
             command,
             args,
             port,
@@ -66,7 +80,10 @@ impl Workload {
             directory,
             no_init,
             health,
-            protocol
+            protocol,
+            volumes,
+            mounts,
+            release_command
         );
         merged
     }
@@ -85,6 +102,10 @@ impl Workload {
             ("init", self.no_init != other.no_init),
             ("health", self.health != other.health),
             ("protocol", self.protocol != other.protocol),
+            ("build", self.image == other.image && self.build != other.build),
+            ("volumes", self.volumes != other.volumes),
+            ("mounts", self.mounts != other.mounts),
+            ("release_command", self.release_command != other.release_command),
         ];
         differing.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect()
     }
@@ -110,12 +131,71 @@ impl Replicas {
 }
 
 impl Release {
-    /// Its image as it was written, or its command.
+    /// Its image as it was written, what that was built from, or its command.
     pub fn source(&self) -> String {
-        self.workload
-            .as_ref()
-            .map(|it| if it.is_command() { it.command.join(" ") } else { it.image.clone() })
-            .unwrap_or_default()
+        match self.workload.as_deref() {
+            Some(Workload { build: Some(build), .. }) => build.origin(),
+            Some(it) if it.is_command() => it.command.join(" "),
+            it => it.map(|it| it.image.clone()).unwrap_or_default(),
+        }
+    }
+
+    pub fn has_volumes(&self) -> bool {
+        self.workload.as_ref().is_some_and(|it| !it.volumes.is_empty())
+    }
+}
+
+impl Build {
+    pub const DOCKERFILE: &str = "Dockerfile";
+
+    /// Whether it is a directory of the client's, which has yet to be uploaded.
+    pub fn is_local(&self) -> bool {
+        self.source.is_empty() && self.git.is_empty()
+    }
+
+    pub fn origin(&self) -> String {
+        match (self.git.as_str(), self.r#ref.as_str()) {
+            ("", _) => format!("source {}", self.source.trim_start_matches("sha256:").get(..12).unwrap_or_default()),
+            (git, "") => git.to_owned(),
+            (git, name) => format!("{git}#{name}"),
+        }
+    }
+}
+
+impl Volume {
+    pub fn key(&self) -> Key {
+        Key::volume(&self.project, &self.environment, &self.name)
+    }
+
+    /// Whether anything may have been written to it.
+    pub fn is_used(&self) -> bool {
+        !self.data.is_empty()
+    }
+
+    pub fn item(&self) -> Item {
+        Item::new(Sort::Volume, &self.data)
+    }
+}
+
+impl Instance {
+    pub fn mounts(&self, volume: &Volume) -> bool {
+        self.volumes.get(&volume.name).is_some_and(|it| it.data == volume.data)
+    }
+}
+
+impl Artifact {
+    pub fn item(&self) -> Item {
+        Item::new(if self.image.is_some() { Sort::Image } else { Sort::Source }, &self.id)
+    }
+}
+
+impl SnapshotRules {
+    pub const DEFAULT_KEEP: u32 = 14;
+}
+
+impl Item {
+    pub fn new(sort: Sort, id: &str) -> Self {
+        Self { sort: sort.into(), id: id.to_owned() }
     }
 }
 
@@ -147,7 +227,12 @@ impl Deployment {
     /// How many replicas `app` is to have now.
     pub fn replicas(&self, app: &App) -> u32 {
         let declared = app.replicas.as_ref().map_or(1, |replicas| self.autoscaled.max(replicas.min).min(replicas.max));
-        self.scaled.unwrap_or(declared)
+        self.scaled.unwrap_or(declared).min(if app.volumes().next().is_some() { 1 } else { u32::MAX })
+    }
+
+    /// Its instances, and the attempts of its runs that are on a node now.
+    pub fn placed(&self) -> impl Iterator<Item = &Instance> {
+        self.instances.iter().chain(self.runs.iter().filter_map(|run| run.under_way()))
     }
 }
 
@@ -159,6 +244,7 @@ impl Phase {
     pub fn word(self) -> &'static str {
         match self {
             Self::Resolving => "resolving",
+            Self::Releasing => "releasing",
             Self::Starting => "starting",
             Self::Canary => "canary",
             Self::Draining => "draining",

@@ -1,9 +1,11 @@
 //! The app that tests and benchmarks deploy. It needs only the standard library, so that `rustc` links it statically.
 //!
 //! It answers with `$SAY` and a number that is new at each start. `$FAULT` makes it a bad release. With `$UDP` it answers datagrams.
+//! It locks the file `$LOCK`, and notes there if that was locked already.
 
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::path::Path;
@@ -28,6 +30,10 @@ fn main() -> io::Result<()> {
     if fault == "crash" || Path::new(&setting("CRASH_IF")).exists() {
         eprintln!("{say} has no database");
         process::exit(3);
+    }
+    let lock = File::options().create(true).append(true).open(setting("LOCK"));
+    if let Ok(mut file) = lock.as_ref() {
+        writeln!(file, "{}", if file.try_lock().is_ok() { &say } else { "two writers" })?;
     }
     while Path::new(&setting("WAIT_WHILE")).exists() {
         thread::sleep(Duration::from_millis(2));

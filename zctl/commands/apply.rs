@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::Args;
 use zarpa_proto::manifest::{Loaded, Source};
-use zarpa_proto::v1::{ChangeOptions, Outcome, Verdict};
+use zarpa_proto::v1::{ApplyRequest, ChangeOptions, Outcome, Verdict};
 
 use super::change::{self, ChangeFlags};
 use super::{Global, ManifestLimits};
@@ -26,6 +26,9 @@ pub(super) struct Apply {
     /// Allow removing an app, or more than half of the manifest's routes
     #[arg(long)]
     prune: bool,
+    /// Allow giving an app an empty volume in place of one that has data
+    #[arg(long)]
+    allow_empty_volumes: bool,
     #[command(flatten)]
     change: ChangeFlags,
     #[command(flatten)]
@@ -44,7 +47,9 @@ impl Apply {
         let (mut place, mut located, mut options) = (None, None, self.change.options());
         for (Loaded { manifest, places, .. }, source) in all {
             place = is_alone.then(|| (manifest.project.clone(), manifest.environment.clone()));
-            let mut outcome = client.apply(manifest, options.clone(), self.prune).await?;
+            let (manifest, prune, allow_empty_volumes) = (Some(manifest), self.prune, self.allow_empty_volumes);
+            let request = ApplyRequest { manifest, options: options.clone(), prune, allow_empty_volumes, parts: 0 };
+            let mut outcome = client.apply(request).await?;
             // Each file follows on from the one before, and is a request of its own.
             let if_revision = options.and_then(|it| it.if_revision).map(|_| outcome.revision);
             options = self.change.options().map(|it| ChangeOptions { if_revision, ..it });

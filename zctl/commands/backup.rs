@@ -132,10 +132,12 @@ impl Backup {
                 return set(plan, input::new_secret("the recovery passphrase")?, change).await;
             }
             Some(Command::Off { change }) => return set(BackupPlan::default(), String::new(), change).await,
-            Some(Command::Now) => tell(
-                client.read(async |api| api.operations.create_backup(CreateBackupRequest {}).await).await?,
-                "is made",
-            ),
+            Some(Command::Now) => {
+                let made = client.read(async |api| api.operations.create_backup(CreateBackupRequest {}).await).await?;
+                let gaps = made.gaps.join("\n");
+                tell(made, "is made");
+                ensure!(gaps.is_empty(), "it has the cluster's state, but these could not be saved with it:\n{gaps}");
+            }
             Some(Command::Verify { name }) => {
                 let request = VerifyBackupRequest { name: name.unwrap_or_default() };
                 tell(client.read(async |api| api.operations.verify_backup(request.clone()).await).await?, "is whole");

@@ -23,7 +23,7 @@ pub(super) struct Deploy {
     /// Use this, until the manifest's `image` changes
     #[arg(long)]
     image: Option<String>,
-    /// Make a new release even if nothing has changed
+    /// Make a new release, and build again, even if nothing has changed
     #[arg(long)]
     force: bool,
     /// Give it only this share of the traffic, until it is promoted
@@ -96,17 +96,17 @@ pub(super) async fn releases(global: &Global, app: String) -> Result<()> {
     let releases = listed.into_iter().filter_map(|it| Some((it.release?, it.status)));
     if global.json {
         let documents = releases.map(|(it, status)| {
-            let (image, pinned) = (it.source(), it.pin.map(|pin| pin.image));
-            json!({ "release": it.number, "status": status, "time": time(it.made_ms), "actor": it.actor, "image": image, "pinned": pinned })
+            let (pinned, commit) = it.pin.as_ref().map(|pin| (&pin.image, output::some(&pin.commit))).unzip();
+            json!({ "release": it.number, "status": status, "time": time(it.made_ms), "actor": it.actor, "image": it.source(), "pinned": pinned, "commit": commit.flatten() })
         });
         output::json(&documents.collect());
     } else {
         let rows = releases.map(|(it, status)| {
-            let digest =
-                it.pin.as_ref().and_then(|pin| pin.image.rsplit(':').next()?.get(..12)).unwrap_or_default().to_owned();
+            let pinned = it.pin.as_ref().map(|pin| output::some(&pin.commit).unwrap_or(&pin.image));
+            let digest = pinned.and_then(|it| it.rsplit(':').next()?.get(..12)).unwrap_or_default().to_owned();
             [it.number.to_string(), status, time(it.made_ms).unwrap_or_default(), it.source(), digest, it.actor]
         });
-        output::table(["RELEASE", "STATUS", "TIME", "RUNS", "DIGEST", "ACTOR"], rows);
+        output::table(["RELEASE", "STATUS", "TIME", "RUNS", "PINNED", "ACTOR"], rows);
     }
     Ok(())
 }

@@ -80,6 +80,7 @@ impl Which {
             node: flag(&self.node),
             instance: flag(&self.instance),
             visit,
+            transfer: None,
         }
     }
 

@@ -10,6 +10,7 @@ use zarpa_proto::units::{now_ms, parse_duration};
 use zarpa_proto::v1::{LogLine, ReadLogsRequest};
 
 use super::Global;
+use crate::client::Client;
 use crate::output::{self, time};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -35,6 +36,28 @@ pub(super) fn parse_since(text: &str) -> Result<u64> {
     ago.or_else(at).ok_or_else(|| anyhow!("give a duration such as 10m, or a time such as 2030-01-31T12:00:00Z"))
 }
 
+/// What there is by now, in order. `request` then asks for what follows. Each node in `missed` has been warned of.
+pub(super) async fn fetch(
+    client: &mut Client,
+    request: &mut ReadLogsRequest,
+    missed: &mut HashSet<String>,
+) -> Result<Vec<LogLine>> {
+    // One node's next page may be older than another's last, so all are fetched before any is shown.
+    let (mut lines, mut more, began) = (Vec::new(), true, now_ms());
+    while more {
+        let page = client.read(async |api| api.apps.read_logs(request.clone()).await).await?;
+        for node in page.missing.into_iter().filter(|node| missed.insert(node.clone())) {
+            output::note(format_args!("warning: node {node} does not answer, so its lines are missing"));
+        }
+        // An app may write faster than this reads.
+        more = page.more && (page.lines.is_empty() || page.lines.iter().any(|line| line.time_ns / 1_000_000 < began));
+        lines.extend(page.lines);
+        (request.cursors, request.tail) = (page.cursors, 0);
+    }
+    lines.sort_by_key(|line| line.time_ns);
+    Ok(lines)
+}
+
 impl Logs {
     pub(super) async fn run(self, global: &Global) -> Result<()> {
         let ((project, environment), mut client, mut missed) = (global.place(), global.client()?, HashSet::new());
@@ -42,21 +65,8 @@ impl Logs {
         let mut request =
             ReadLogsRequest { project, environment, app: self.app, since_ms, tail, ..ReadLogsRequest::default() };
         loop {
-            // One node's next page may be older than another's last, so all are fetched before any is shown.
-            let (mut lines, mut more, tail) = (Vec::new(), true, request.tail as usize);
-            let began = now_ms();
-            while more {
-                let page = client.read(async |api| api.apps.read_logs(request.clone()).await).await?;
-                for node in page.missing.into_iter().filter(|node| missed.insert(node.clone())) {
-                    output::note(format_args!("warning: node {node} does not answer, so its lines are missing"));
-                }
-                // An app may write faster than this reads.
-                more = page.more
-                    && (page.lines.is_empty() || page.lines.iter().any(|line| line.time_ns / 1_000_000 < began));
-                lines.extend(page.lines);
-                (request.cursors, request.tail) = (page.cursors, 0);
-            }
-            lines.sort_by_key(|line| line.time_ns);
+            let tail = request.tail as usize;
+            let lines = fetch(&mut client, &mut request, &mut missed).await?;
             let lines = lines[if tail == 0 { 0 } else { lines.len().saturating_sub(tail) }..].iter();
             match (global.json, self.follow) {
                 (true, false) => output::json(&lines.map(to_json).collect()),

@@ -14,8 +14,10 @@ mod doctor;
 mod domains;
 mod events;
 mod export;
+mod github;
 mod history;
 mod inside;
+mod jobs;
 mod login;
 mod logs;
 mod mesh;
@@ -32,6 +34,7 @@ mod status;
 mod tokens;
 mod upgrade;
 mod users;
+mod volumes;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -119,7 +122,7 @@ enum Command {
     Apps(apps::Apps),
     /// List the instances of apps
     Ps(apps::Ps),
-    /// Roll out what an app's image tag stands for now, or another image
+    /// Roll out what an app's image tag or git ref stands for now, or another image
     Deploy(deploy::Deploy),
     /// Go back to an app's earlier release
     Rollback(deploy::Rollback),
@@ -133,6 +136,12 @@ enum Command {
     Top(inside::Which),
     /// Pass connections to a local port on to an instance
     PortForward(inside::PortForward),
+    /// Run a command once in an app's release, and list and cancel runs
+    Jobs(jobs::Jobs),
+    /// List, browse, move, snapshot, restore and remove volumes
+    Volumes(volumes::Volumes),
+    /// Deploy a GitHub repository's branches, and previews of its pull requests
+    Github(github::Github),
     /// Show requests, errors, latency, CPU and memory by app and node
     Stats(stats::Stats),
     /// List, set, reveal and remove secrets
@@ -249,6 +258,9 @@ impl Command {
             Self::Mesh(mesh) => return mesh.run(global).await,
             Self::Tokens(tokens) => return tokens.run(global).await,
             Self::Exec(exec) => return exec.run(global).await,
+            Self::Jobs(jobs) => return jobs.run(global).await,
+            Self::Volumes(volumes) => return volumes.run(global).await,
+            Self::Github(github) => return github.run(global).await,
             Self::Secrets(secrets) => return secrets.run(global).await,
             Self::Users(users) => return users.run(global).await,
             Self::Projects(projects) => return projects.run(global).await,

@@ -1,5 +1,6 @@
 //! Follows what a change has left pending until it has ended: rollouts, scaling, moves and removals.
 
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -8,6 +9,7 @@ use zarpa_proto::units::now_ms;
 use zarpa_proto::v1::{AppStatus, ListAppsRequest, Pending, Phase, ReadLogsRequest, Rollout};
 
 use super::apps::fetch;
+use super::logs;
 use crate::client::Client;
 use crate::output::{self, count, some};
 
@@ -57,7 +59,7 @@ impl Ending {
 
 /// Leaving it changes nothing: the cluster carries on.
 pub(super) async fn follow(client: &mut Client, pending: &[Pending], patience: Option<Duration>) -> Result<Ended> {
-    let mut last_news = Instant::now();
+    let (mut last_news, mut tasks) = (Instant::now(), Tasks::default());
     let (mut open, mut ended, mut pause) =
         (pending.iter().map(|it| (it, String::new())).collect::<Vec<_>>(), Vec::new(), LOOK_EVERY.0);
     let shared = |of: fn(&Pending) -> &String| {
@@ -76,6 +78,11 @@ pub(super) async fn follow(client: &mut Client, pending: &[Pending], patience: O
                 .iter()
                 .find(|app| (&app.project, &app.environment, &app.name) == (&it.project, &it.environment, &it.app));
             let (mut result, mut now, release) = stand(it, app);
+            if let Some(own) =
+                app.and_then(|app| app.rollout.as_ref()).filter(|own| own.number == it.rollout && own.task > 0)
+            {
+                tasks.show(client, it, own.task).await;
+            }
             let rollout = app
                 .and_then(|app| app.rollout.as_ref())
                 .filter(|it| !it.phase().has_ended() && it.phase() != Phase::Canary);
@@ -85,7 +92,7 @@ pub(super) async fn follow(client: &mut Client, pending: &[Pending], patience: O
             }
             let ending = result.map(|result| Ending { app: it.app.clone(), result, release, said: now.clone() });
             if ending.as_ref().is_some_and(|it| it.result == "failed") {
-                show_last_lines(client, it, release).await;
+                show_last_lines(client, it, release, &tasks).await;
             } else if std::mem::replace(&mut said, now) != said && !ending.as_ref().is_some_and(Ending::is_failure) {
                 output::note(output::plain(&format!("{}: {said}", it.app)));
                 (pause, last_news) = (LOOK_EVERY.0, Instant::now());
@@ -135,6 +142,7 @@ fn stand(pending: &Pending, app: Option<&AppStatus>) -> (Option<&'static str>, S
     let serving = if app.release == 0 { String::new() } else { format!("; release {} goes on serving", app.release) };
     let (result, said) = match rollout.phase() {
         Phase::Resolving => (None, "preparing the release".to_owned()),
+        Phase::Releasing => (None, format!("running the release command of release {release}")),
         Phase::Canary if !rollout.promoted && (app.settled || app.stuck) => {
             let next = format!("`zctl deploy {} --promote` or `--cancel` decides", app.name);
             (Some("canary"), format!("release {release} takes {canary}% of the traffic; {next}"))
@@ -171,13 +179,35 @@ fn stand(pending: &Pending, app: Option<&AppStatus>) -> (Option<&'static str>, S
     (result, said, *release)
 }
 
-async fn show_last_lines(client: &mut Client, pending: &Pending, release: u64) {
+/// The output of builds and release commands: by task, where reading it goes on.
+#[derive(Default)]
+struct Tasks(HashMap<u64, ReadLogsRequest>, HashSet<String>);
+
+impl Tasks {
+    async fn show(&mut self, client: &mut Client, pending: &Pending, task: u64) {
+        let Pending { project, environment, app, .. } = pending.clone();
+        let request = self.0.entry(task).or_insert(ReadLogsRequest {
+            project,
+            environment,
+            app,
+            task,
+            ..ReadLogsRequest::default()
+        });
+        for line in logs::fetch(client, request, &mut self.1).await.unwrap_or_default() {
+            output::note(format_args!("{} | {}", pending.app, output::plain(&line.text)));
+        }
+    }
+}
+
+/// But for those that have been shown.
+async fn show_last_lines(client: &mut Client, pending: &Pending, release: u64, shown: &Tasks) {
     let Pending { project, environment, app, .. } = pending.clone();
     let request =
         ReadLogsRequest { project, environment, app, release, tail: LAST_LINES, ..ReadLogsRequest::default() };
     let read =
         if release == 0 { return } else { client.read(async |api| api.apps.read_logs(request.clone()).await).await };
-    let lines = read.map(|it| it.lines).unwrap_or_default();
+    let mut lines = read.map(|it| it.lines).unwrap_or_default();
+    lines.retain(|line| !shown.0.keys().any(|task| line.is_of_task(*task)));
     if !lines.is_empty() {
         output::note(format_args!("The last lines of {}, release {release}:", pending.app));
     }

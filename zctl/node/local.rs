@@ -58,6 +58,7 @@ impl Local {
                 tokio::spawn(async move {
                     match wanted {
                         Wanted::Login(answer) => drop(answer.send(control.pull_login(request).await)),
+                        Wanted::Image(answer) => drop(answer.send(control.pull_image(request).await)),
                         Wanted::Secrets(answer) => drop(answer.send(control.pull_secrets(request).await)),
                     }
                 });

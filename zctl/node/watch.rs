@@ -18,7 +18,7 @@ use anyhow::{Result, bail};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use zarpa_control::Control;
 use zarpa_proto::manifest::{Limits, Loaded, Scope, Source};
-use zarpa_proto::v1::Verdict;
+use zarpa_proto::v1::{ApplyRequest, Verdict};
 
 use crate::client::{self, Client, Destination};
 use crate::data_dir::DataDir;
@@ -115,7 +115,14 @@ impl WatchedFile {
         if manifest.apps.is_empty() && manifest.routes.is_empty() && manifest.ports.is_empty() && control.has_routes() {
             bail!("{} declares nothing: to remove everything, use `zctl apply --prune`", self.path.display());
         }
-        let outcome = client.apply(manifest, Some(client::once()), self.prune).await?;
+        let outcome = client
+            .apply(ApplyRequest {
+                manifest: Some(manifest),
+                options: Some(client::once()),
+                prune: self.prune,
+                ..ApplyRequest::default()
+            })
+            .await?;
         if outcome.verdict() != Verdict::Valid {
             bail!(source.explain(&places, &outcome.problems));
         }

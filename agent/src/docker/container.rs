@@ -2,28 +2,29 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bollard::Docker;
 use bollard::errors::Error;
 use bollard::exec::StartExecResults;
-use bollard::models::{ContainerCreateBody, ContainerInspectResponse, ExecConfig, HostConfig, HostConfigLogConfig};
+use bollard::models::{
+    ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum, ExecConfig, HostConfig,
+    HostConfigLogConfig,
+};
 use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions, StopContainerOptions};
 use futures_util::StreamExt;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tokio::time::timeout;
 use zarpa_proto::v1::LogLine;
 
 use super::output::Output;
-use super::{PATIENCE, image, is_missing, labels};
+use super::{PATIENCE, image, is_missing, labels, mounts};
 use crate::assignments::Assignment;
 use crate::runtime::{Failure, Presence, Rights, Runtime, STOP_PATIENCE, Seen, Usage, variables};
-use crate::{Shared, Wanted, kernel, secrets};
+use crate::{Shared, kernel, secrets};
 
 /// For an image that exposes none.
 const DEFAULT_PORT: u32 = 8080;
-const PULL_PATIENCE: Duration = Duration::from_secs(600);
 
 pub(crate) struct Container {
     shared: Arc<Shared>,
@@ -35,6 +36,9 @@ pub(crate) struct Container {
     output: Output,
     /// Its process and its id, as last seen.
     identity: (u32, String),
+    exit_status: Option<i32>,
+    /// It was last seen with an earlier release of its instance.
+    is_outdated: bool,
 }
 
 /// Stops a container, in whatever state it is. One that is paused would not hear SIGTERM.
@@ -66,6 +70,8 @@ impl Container {
                 .then(|| shared.engine.networks.claim(&shared.config, &release.project, &release.environment)),
             output: Output::new(shared.clone(), job.app.clone(), blank),
             identity: Default::default(),
+            exit_status: None,
+            is_outdated: false,
             job: job.clone(),
             shared,
             name,
@@ -78,30 +84,16 @@ impl Container {
     }
 
     async fn create(&self, docker: &Docker, network: &str) -> Result<(), Failure> {
-        let (Shared { config, engine, board, wants, .. }, release) = (&*self.shared, &self.job.release);
-        let (workload, reference) = (
-            secrets::fill_in(&self.shared, &self.job).await?,
-            release.pin.as_ref().map(|pin| pin.image.clone()).unwrap_or_default(),
-        );
-        let found = match image::inspect(docker, &reference).await? {
-            Some(found) => found,
-            None => {
-                board.edit(self.job.instance.id, |it| it.reason = format!("pulling {}", workload.image));
-                let (given, login) = oneshot::channel();
-                let _ = wants.send((self.job.credentials(), Wanted::Login(given)));
-                let login = timeout(PATIENCE, login).await.ok().and_then(Result::ok);
-                let too_slow = |_| {
-                    Failure::hopeless("the app's image can't be pulled", format!("pulling {reference} took too long"))
-                };
-                timeout(PULL_PATIENCE, image::pull(docker, &reference, login.as_ref())).await.map_err(too_slow)??
-            }
-        };
+        let (Shared { config, engine, .. }, release) = (&*self.shared, &self.job.release);
+        let workload = secrets::fill_in(&self.shared, &self.job).await?;
+        let (reference, found) = image::obtain(docker, &self.shared, &self.job).await?;
+        let mounts = mounts::prepare(docker, config, &self.job, &reference).await?;
         let dns = engine.networks.ensure(docker, &self.shared, network).await?;
         // An init passes SIGTERM on, which process 1 ignores by default. But s6 insists on being process 1.
         let has_own_init = found
             .config
             .and_then(|it| it.entrypoint)
-            .is_some_and(|it| it.first().is_some_and(|first| first == "/init"));
+            .is_some_and(|it| self.job.run.is_none() && it.first().is_some_and(|first| first == "/init"));
         let memory = Some(workload.memory_bytes.cast_signed()).filter(|limit| *limit > 0);
         let rotation =
             [("max-size", "10m"), ("max-file", "2")].map(|(option, value)| (option.to_owned(), value.to_owned()));
@@ -110,6 +102,7 @@ impl Container {
             nano_cpus: Some(i64::from(workload.cpu_millis) * 1_000_000).filter(|limit| *limit > 0),
             memory,
             dns,
+            mounts: Some(mounts),
             network_mode: Some(network.to_owned()),
             log_config: Some(HostConfigLogConfig { typ: Some("json-file".to_owned()), config: Some(rotation.into()) }),
             ..HostConfig::default()
@@ -125,6 +118,7 @@ impl Container {
         let body = ContainerCreateBody {
             image: Some(reference),
             env: Some(variables(&workload, self.own_port()).map(|(name, value)| format!("{name}={value}")).collect()),
+            entrypoint: self.job.run.as_ref().map(|job| job.command.clone()),
             cmd: Some(workload.args).filter(|args| !args.is_empty()),
             labels: Some(labels::of_own(config, &about)),
             host_config: Some(host_config),
@@ -136,9 +130,11 @@ impl Container {
 
     fn read(&mut self, about: ContainerInspectResponse) -> Seen {
         let (state, config) = (about.state.unwrap_or_default(), about.config.unwrap_or_default());
-        let mut port = self.own_port();
+        let (mut port, labels) = (self.own_port(), config.labels.unwrap_or_default());
+        let has_run = state.status != Some(ContainerStateStatusEnum::CREATED) && state.running != Some(true);
+        self.exit_status = state.exit_code.filter(|_| has_run).map(|code| code as i32);
+        self.is_outdated = labels.get("zarpa.release") != Some(&self.job.release.number.to_string());
         if self.network.is_none() {
-            let labels = config.labels.unwrap_or_default();
             (self.rights, port) = (
                 labels::rights(&labels).unwrap_or(Rights::None),
                 labels::port(&labels, image::tcp_ports(config.exposed_ports)).ok(),
@@ -178,10 +174,20 @@ impl Runtime for Container {
     async fn look(&mut self) -> Result<Seen, Failure> {
         let docker = self.docker().await?;
         let seen = self.inspect(&docker).await?;
-        if !matches!(seen, Seen::Stopped(_)) && !self.output.is_copying() {
+        // A run may have ended while the node was down.
+        if (!matches!(seen, Seen::Stopped(_)) || self.job.run.is_some()) && !self.output.is_copying() {
             self.output.follow(&docker, &self.name);
         }
         Ok(seen)
+    }
+
+    fn exit_status(&self) -> Option<i32> {
+        self.exit_status
+    }
+
+    async fn prepare(&self) -> Result<(), Failure> {
+        secrets::fill_in(&self.shared, &self.job).await?;
+        image::obtain(&self.docker().await?, &self.shared, &self.job).await.map(drop)
     }
 
     async fn start(&mut self) -> Result<Seen, Failure> {
@@ -192,6 +198,13 @@ impl Runtime for Container {
             }
             return self.look().await;
         };
+        // Its release may have changed while the node was down, and its volumes are to be looked at before each start.
+        if self.job.release.has_volumes()
+            && (matches!(self.inspect(&docker).await?, Seen::Stopped(_)) || self.is_outdated)
+        {
+            self.output.finish().await;
+            discard(&docker, &self.name).await?;
+        }
         match docker.start_container(&self.name, None).await {
             Ok(()) => {}
             // Either it is missing, or its network has been pruned.

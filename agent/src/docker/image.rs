@@ -1,17 +1,26 @@
 //! Pulls images, and finds what a tag stands for.
 
+use std::time::Duration;
+
 use bollard::Docker;
 use bollard::auth::DockerCredentials;
 use bollard::models::ImageInspect;
 use bollard::query_parameters::CreateImageOptions;
 use futures_util::TryStreamExt;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
 use zarpa_proto::image;
 use zarpa_proto::v1::{Answer, Hidden, Pin, Registry, Resolve};
 
-use super::{Engine, is_missing};
+use super::{Engine, PATIENCE, built, is_missing};
+use crate::assignments::Assignment;
 use crate::runtime::Failure;
+use crate::{Shared, Wanted};
 
-fn credentials(login: Option<&Registry>) -> Option<DockerCredentials> {
+const PULL_PATIENCE: Duration = Duration::from_secs(600);
+const UNAVAILABLE: &str = "the app's image can't be pulled";
+
+pub(super) fn credentials(login: Option<&Registry>) -> Option<DockerCredentials> {
     login.filter(|login| !login.username.is_empty()).map(|login| DockerCredentials {
         username: Some(login.username.clone()),
         password: Some(Hidden::text(&login.password).to_owned()),
@@ -27,10 +36,39 @@ pub(super) async fn inspect(docker: &Docker, reference: &str) -> Result<Option<I
     }
 }
 
-pub(super) async fn pull(docker: &Docker, reference: &str, login: Option<&Registry>) -> Result<ImageInspect, Failure> {
-    let failed = |why: &str| {
-        Failure::hopeless("the app's image can't be pulled", format!("image {reference} can't be pulled: {why}"))
+/// The image of an instance, with the name that the engine knows it by. If need be it comes from its registry, or from the cluster.
+pub(super) async fn obtain(
+    docker: &Docker,
+    shared: &Shared,
+    job: &Assignment,
+) -> Result<(String, ImageInspect), Failure> {
+    let Pin { image, artifact, .. } = job.release.pin.as_deref().cloned().unwrap_or_default();
+    let reference = if artifact.is_empty() { image } else { built::tag(&shared.config, &artifact) };
+    if let Some(found) = inspect(docker, &reference).await? {
+        return Ok((reference, found));
+    }
+    let what = if artifact.is_empty() { job.workload().image } else { "its built image".to_owned() };
+    shared.board.edit(job.instance.id, |it| it.reason = format!("pulling {what}"));
+    let fetch = async {
+        if artifact.is_empty() {
+            let (given, login) = oneshot::channel();
+            let _ = shared.wants.send((job.credentials(), Wanted::Login(given)));
+            return pull(docker, &reference, timeout(PATIENCE, login).await.ok().and_then(Result::ok).as_ref()).await;
+        }
+        let (told, sent) = oneshot::channel();
+        let _ = shared.wants.send((job.credentials(), Wanted::Image(told)));
+        let why = sent.await.ok().and_then(Result::err).unwrap_or_else(|| "it has not come".to_owned());
+        inspect(docker, &reference)
+            .await?
+            .ok_or_else(|| Failure::new(UNAVAILABLE, format!("{what} can't be had: {why}")))
     };
+    let too_slow = |_| Failure::hopeless(UNAVAILABLE, format!("pulling {what} took too long"));
+    let found = timeout(PULL_PATIENCE, fetch).await.map_err(too_slow)??;
+    Ok((reference, found))
+}
+
+async fn pull(docker: &Docker, reference: &str, login: Option<&Registry>) -> Result<ImageInspect, Failure> {
+    let failed = |why: &str| Failure::hopeless(UNAVAILABLE, format!("image {reference} can't be pulled: {why}"));
     if image::is_id(reference) {
         return Err(failed("it is in no registry, and this node's engine does not have it"));
     }
@@ -81,8 +119,8 @@ impl Engine {
         let mut pin = Pin {
             image: digest.clone().filter(|_| *may_pull).or(found.id).unwrap_or_default(),
             architectures: found.architecture.into_iter().collect(),
-            holders: Vec::new(),
             port: tcp_ports(exposed).into_iter().min().unwrap_or_default().into(),
+            ..Pin::default()
         };
         if *may_pull && let Ok(listed) = docker.inspect_registry_image(&pin.image, credentials(login.as_ref())).await {
             pin.architectures.extend(listed.platforms.into_iter().filter_map(|platform| platform.architecture));

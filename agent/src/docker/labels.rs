@@ -9,6 +9,7 @@ use zarpa_proto::units::parse_duration;
 use zarpa_proto::v1::{Found, TlsMode};
 use zarpa_proto::{check, path};
 
+use super::built::BUILDS;
 use crate::Config;
 use crate::runtime::Rights;
 
@@ -64,7 +65,12 @@ pub(super) fn port(labels: &Labels, mut exposed: Vec<u16>) -> Result<u16, String
 /// Oldest first, so that a newcomer never takes a route from another.
 pub(super) fn found(containers: &[ContainerSummary], node: &str) -> Vec<Found> {
     use ContainerSummaryStateEnum::{PAUSED, RUNNING};
-    let mut up: Vec<_> = containers.iter().filter(|it| matches!(it.state, Some(RUNNING | PAUSED))).collect();
+    // The steps of a build have whatever labels its Dockerfile says.
+    let is_step = |it: &ContainerSummary| {
+        it.host_config.iter().flat_map(|it| &it.network_mode).any(|name| name.contains(&format!("-{BUILDS}-")))
+    };
+    let mut up: Vec<_> =
+        containers.iter().filter(|it| matches!(it.state, Some(RUNNING | PAUSED)) && !is_step(it)).collect();
     up.sort_by_key(|it| (it.created, &it.id));
     let describe = |container: &ContainerSummary| {
         let is_for_here = |labels: &&Labels| {

@@ -1,9 +1,11 @@
 //! The Docker engine: the connection to it, its events, and what this node has left lying about on it.
 
+pub(crate) mod built;
 mod container;
 mod image;
 mod inside;
 mod labels;
+mod mounts;
 mod network;
 mod output;
 
@@ -19,7 +21,7 @@ use bollard::models::ContainerSummary;
 use bollard::query_parameters::{EventsOptions, ListContainersOptions};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::{Notify, OnceCell, Semaphore};
 use tokio::time::{interval, sleep, timeout};
 use zarpa_kernel::estate::Estate;
 use zarpa_proto::units::now_ms;
@@ -41,6 +43,7 @@ pub(crate) struct Engine {
     /// The keepers to tell of events, by the name of their own container or the id of another's.
     keepers: Mutex<HashMap<String, Weak<Notify>>>,
     networks: network::Networks,
+    builds: Semaphore,
     may_sweep: AtomicBool,
     untidy: Notify,
 }
@@ -52,6 +55,7 @@ impl Engine {
             client: OnceCell::new(),
             keepers: Mutex::default(),
             networks: Default::default(),
+            builds: Semaphore::new(built::AT_ONCE),
             may_sweep: false.into(),
             untidy: Notify::new(),
         }
@@ -70,9 +74,8 @@ impl Engine {
     }
 
     pub(crate) fn allow_sweeping(&self) {
-        if !self.may_sweep.swap(true, Relaxed) {
-            self.untidy.notify_one();
-        }
+        self.may_sweep.store(true, Relaxed);
+        self.untidy.notify_one();
     }
 
     fn stir(&self, is_concerned: impl Fn(&str) -> bool) {

@@ -31,7 +31,7 @@ pub(crate) async fn visit(
         visit::Kind::Exec(exec) if job.workload().is_command() => command::run(shared, job, &exec, end).await?,
         visit::Kind::Exec(exec) => docker::exec(shared, job, exec, end).await.map_err(|failure| failure.detail)?,
         visit::Kind::Port(port) => forward(locate(shared, job, port).await?, end).await.map(|()| 0)?,
-        visit::Kind::Install(_) => return Err("an instance takes no binary".to_owned()),
+        visit::Kind::Install(_) | visit::Kind::Chore(_) => return Err("that is not for an instance".to_owned()),
     };
     Ok(frame::Kind::Exit(status))
 }

@@ -2,6 +2,7 @@
 
 mod moves;
 mod rest;
+mod writer;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,15 +16,19 @@ use zarpa_proto::v1::{Condition, Duty, Sleep};
 
 use crate::Shared;
 use crate::assignments::Assignment;
-use crate::docker::Container;
 use crate::health::Streak;
 use crate::load::Meter;
-use crate::process::Process;
-use crate::runtime::{Failure, Presence, Rights, Runtime, Seen};
+use crate::runtime::{self, Failure, Presence, Rights, Runtime, Seen};
 use crate::step::{self, Facts, Stage, Step};
 
 /// What a user wants it to be, and where to say how that went.
 pub(crate) type Nudged = (Condition, oneshot::Sender<Result<(), String>>);
+
+pub(crate) enum Plea {
+    Become(Nudged),
+    /// That it writes nothing for as long as the answer is held, and is not closed.
+    Freeze(oneshot::Sender<Result<oneshot::Sender<()>, String>>),
+}
 
 struct Keeper {
     shared: Arc<Shared>,
@@ -52,14 +57,10 @@ struct Keeper {
 pub(crate) fn keep(
     shared: Arc<Shared>,
     mut orders: watch::Receiver<Assignment>,
-    mut nudges: mpsc::Receiver<Nudged>,
+    mut nudges: mpsc::Receiver<Plea>,
 ) -> impl Future<Output = ()> {
     let (job, stirred, now) = (orders.borrow_and_update().clone(), Arc::new(Notify::new()), Instant::now());
-    let runtime: Box<dyn Runtime> = if job.workload().is_command() {
-        Box::new(Process::new(shared.clone(), &job, stirred.clone()))
-    } else {
-        Box::new(Container::new(shared.clone(), &job, &stirred))
-    };
+    let runtime = runtime::of(&shared, &job, &stirred);
     let mut keeper = Keeper {
         gate: shared.config.gates.get(job.instance.id),
         stage: Stage::Stopped,
@@ -94,13 +95,18 @@ pub(crate) fn keep(
 }
 
 impl Keeper {
-    async fn run(&mut self, orders: &mut watch::Receiver<Assignment>, nudges: &mut mpsc::Receiver<Nudged>) {
+    async fn run(&mut self, orders: &mut watch::Receiver<Assignment>, nudges: &mut mpsc::Receiver<Plea>) {
         if !self.is_inherited() {
             self.gate.close(Closure::Asleep);
         }
         self.look().await;
         loop {
-            self.take_orders(&orders.borrow_and_update());
+            let job = orders.borrow_and_update().clone();
+            if self.is_superseded_by(&job) {
+                self.change_release(job, orders).await;
+                continue;
+            }
+            self.take_orders(&job);
             let (facts, now) = (self.facts(), Instant::now());
             let (step, shared) = (step::next(&facts, now), self.shared.clone());
             let _moving = if matches!(step, Step::Pause | Step::Stop | Step::Remove) {
@@ -112,17 +118,24 @@ impl Keeper {
                 Step::Wake => {
                     // A start may take minutes, and is not finished for an instance that nobody wants.
                     let (gate, since) = (self.gate.clone(), (facts.duty == Duty::Leaving).then_some(facts.duty_since));
+                    let release = job.release.number;
                     let dismissed = async {
-                        let is_leaving = orders.wait_for(|job| job.instance.duty() == Duty::Leaving).await.is_ok();
+                        let is_over =
+                            |job: &Assignment| job.instance.duty() == Duty::Leaving || job.release.number != release;
+                        if !orders.wait_for(is_over).await.is_ok_and(|job| job.instance.duty() == Duty::Leaving) {
+                            return false;
+                        }
                         let until = since.unwrap_or_else(Instant::now) + facts.drain;
                         while gate.parked() > 0 && Instant::now() < until {
                             sleep(step::LOOK_AGAIN).await;
                         }
-                        is_leaving
+                        true
                     };
                     tokio::select! {
                         () = self.wake() => {}
-                        true = dismissed => self.gate.close(Closure::Barred(Barred::Retired)),
+                        is_leaving = dismissed => if is_leaving {
+                            self.gate.close(Closure::Barred(Barred::Retired));
+                        },
                     }
                 }
                 Step::Pause => self.pause(facts.last_active).await,
@@ -139,7 +152,10 @@ impl Keeper {
                         Ok(()) = orders.changed() => {}
                         () = self.gate.wanted() => self.pace(),
                         () = self.stirred.notified() => self.look().await,
-                        Some(nudged) = nudges.recv(), if self.nudge.is_none() => self.take_nudge(nudged),
+                        Some(plea) = nudges.recv(), if self.nudge.is_none() => match plea {
+                            Plea::Become(nudged) => self.take_nudge(nudged),
+                            Plea::Freeze(answer) => self.freeze(answer).await,
+                        },
                         () = sleep_until(due.unwrap_or(now).into()), if due.is_some() => {}
                     }
                 }
@@ -148,6 +164,9 @@ impl Keeper {
     }
 
     fn take_orders(&mut self, job: &Assignment) {
+        if job.is_on_trial != self.job.is_on_trial {
+            self.gate.touch();
+        }
         if job.instance.duty != self.job.instance.duty {
             (self.duty_since, self.asked) = (Instant::now(), None);
             if job.instance.duty().is_active() {
@@ -179,7 +198,7 @@ impl Keeper {
     fn facts(&self) -> Facts {
         Facts {
             stage: self.stage,
-            duty: self.job.instance.duty(),
+            duty: if self.job.is_on_trial { Duty::Starting } else { self.job.instance.duty() },
             duty_since: self.duty_since,
             drain: self.job.drain,
             sleep: self.sleep(),

@@ -109,8 +109,8 @@ impl Keeper {
             tracing::warn!("an instance of {} has failed: {:?}", self.job.app, failure.detail);
         }
         let why = if failure.is_timeout { Barred::TimedOut } else { Barred::Failed(failure.public) };
-        // After a first crash it is started again at once, and requests wait for that.
-        if count == 1 && self.stage == Stage::Running {
+        // After a first crash it is started again at once, and requests wait for that. On trial, they wait for the old release.
+        if (count == 1 && self.stage == Stage::Running) || self.job.is_on_trial {
             self.gate.close(Closure::Restarting);
         } else if self.sleep().is_some() && self.job.instance.duty() != Duty::Starting {
             self.gate.turn_away(why);

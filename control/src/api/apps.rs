@@ -1,6 +1,6 @@
 //! The service for the apps that the cluster runs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -146,16 +146,17 @@ impl apps_server::Apps for Service {
 
     async fn read_logs(&self, request: Request<v1::ReadLogsRequest>) -> Reply<v1::ReadLogsReply> {
         let (call, survey) = (Call::new(request)?, Survey::of(&self.0));
-        let (app, v1::ReadLogsRequest { since_ms, tail, release, mut cursors, .. }) =
+        let (app, v1::ReadLogsRequest { since_ms, tail, release, task, mut cursors, .. }) =
             (app_of!(call), call.message.clone());
-        let running: BTreeSet<_> = deployment(&survey, &app)?.instances.iter().map(|it| &it.node).collect();
-        // Any node may have run it once. Later, only those that have, or do now, are asked.
-        let is_asked =
-            |node: &&v1::Node| cursors.get(&node.name).is_none_or(|cursor| *cursor > 0 || running.contains(&node.name));
+        let running: BTreeSet<_> = deployment(&survey, &app)?.placed().map(|it| &it.node).collect();
+        // Any node may have run it once. Later, only those that have, or do now, are asked. But any may take up a task.
+        let is_asked = |node: &&v1::Node| {
+            cursors.get(&node.name).is_none_or(|cursor| *cursor > 0 || task > 0 || running.contains(&node.name))
+        };
         let nodes: Vec<_> = survey.live_nodes().filter(is_asked).collect();
         let read = |node: &v1::Node| {
             let cursor = cursors.get(&node.name).copied().unwrap_or(0);
-            Errand::ReadLog(v1::ReadLog { app: app.as_str().to_owned(), since_ms, cursor, tail, release })
+            Errand::ReadLog(v1::ReadLog { app: app.as_str().to_owned(), since_ms, cursor, tail, release, task })
         };
         let answers = join_all(nodes.iter().map(|node| errand(&self.0, node, read(node), LOG_PATIENCE))).await;
         let (mut lines, mut more, mut missing) = (Vec::new(), false, running);
@@ -169,6 +170,47 @@ impl apps_server::Apps for Service {
         }
         lines.sort_by_key(|line| line.time_ns);
         Ok(Response::new(v1::ReadLogsReply { lines, cursors, more, missing: missing.into_iter().cloned().collect() }))
+    }
+
+    async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Reply<v1::ListJobsReply> {
+        let (Call { rights, message: asked, .. }, state) = (Call::new(request)?, self.0.whole_state()?);
+        let wanted = state.deployments().filter(|it| {
+            rights.reaches(&it.project, &it.environment)
+                && passes(&asked.project, &it.project)
+                && passes(&asked.environment, &it.environment)
+                && passes(&asked.app, &it.app)
+        });
+        let (mut runs, mut jobs) = (BTreeMap::new(), Vec::new());
+        for it in wanted {
+            let own = state.runs(&it.app_key()).chain(&it.runs);
+            let own = own.filter(|run| {
+                [0, run.number].contains(&asked.number) && passes(&asked.correlation_id, &run.correlation_id)
+            });
+            runs.extend(own.map(|run| (run.key(), run)).filter(|(key, _)| key.as_str() > &*asked.page_token));
+            let declared = state.app(&it.app_key()).into_iter().flat_map(|app| &app.routines).flat_map(|it| &it.jobs);
+            jobs.extend(declared.filter(|_| asked.page_token.is_empty()).map(|(name, job)| v1::JobStatus {
+                project: it.project.clone(),
+                environment: it.environment.clone(),
+                app: it.app.clone(),
+                name: name.clone(),
+                job: Some(job.clone()),
+                due_ms: it.slots.get(name).map(|slot| slot.due_ms).filter(|due| *due < u64::MAX).unwrap_or(0),
+            }));
+        }
+        let (runs, next_page_token) =
+            keyed_page(runs.into_iter().map(|(key, run)| (key, run.clone())), asked.page_size);
+        Ok(Response::new(v1::ListJobsReply { runs, next_page_token, jobs }))
+    }
+
+    async fn run_job(&self, request: Request<v1::RunJobRequest>) -> Reply<Outcome> {
+        let (call, order) = ordered!(request, "jobs run", in place);
+        let (app, name) = (app_of!(call), call.message.name.trim().to_ascii_lowercase());
+        self.0.leading()?.run_job(&order, &app, &name, call.message.job).await.map(Response::new)
+    }
+
+    async fn cancel_job(&self, request: Request<v1::CancelJobRequest>) -> Reply<Outcome> {
+        let (call, order) = ordered!(request, "jobs cancel", in place);
+        self.0.leading()?.cancel_job(&order, &app_of!(call), call.message.number).await.map(Response::new)
     }
 
     async fn list_registries(&self, request: Request<v1::ListRegistriesRequest>) -> Reply<v1::ListRegistriesReply> {

@@ -15,6 +15,7 @@ use zarpa_proto::v1::apps_server::AppsServer;
 use zarpa_proto::v1::control_client::ControlClient;
 use zarpa_proto::v1::control_server::ControlServer;
 use zarpa_proto::v1::domains_server::DomainsServer;
+use zarpa_proto::v1::github_server::GithubServer;
 use zarpa_proto::v1::inside_server::InsideServer;
 use zarpa_proto::v1::members_client::MembersClient;
 use zarpa_proto::v1::members_server::MembersServer;
@@ -23,11 +24,12 @@ use zarpa_proto::v1::operations_server::OperationsServer;
 use zarpa_proto::v1::people_server::PeopleServer;
 use zarpa_proto::v1::raft_server::RaftServer;
 use zarpa_proto::v1::secrets_server::SecretsServer;
+use zarpa_proto::v1::volumes_server::VolumesServer;
 use zarpa_proto::v1::{self, Caller, HeadRequest, Node, Role, WhoAmIRequest};
 
 use super::attempt::Attempt;
 use super::policy::{self, Method, Needs, Place};
-use super::{apps, control, domains, inside, members, mesh, operations, people, secrets};
+use super::{apps, control, domains, github, inside, members, mesh, operations, people, secrets, volumes};
 use crate::access::{self, console};
 use crate::lead::Cause;
 use crate::pki::vault::SEALED;
@@ -68,6 +70,8 @@ impl Gate {
             .add_service(SecretsServer::new(secrets::Service(control.clone())))
             .add_service(InsideServer::new(inside::Service(control.clone())))
             .add_service(OperationsServer::new(operations::Service(control.clone())))
+            .add_service(VolumesServer::new(volumes::Service(control.clone())))
+            .add_service(GithubServer::new(github::Service(control.clone())))
             .add_service(tonic_health::server::health_reporter().1)
             .add_service(reflection().build_v1().expect("our own descriptors are valid"))
             .add_service(reflection().build_v1alpha().expect("our own descriptors are valid"));

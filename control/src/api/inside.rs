@@ -1,4 +1,4 @@
-//! The service that lets users into instances, and admins bring a node its next binary.
+//! The service that lets users into instances, carries their sources and files, and lets admins bring a node its next binary.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use tonic::{Request, Response, Status, Streaming};
 use zarpa_proto::v1::{
-    self, Duty, Frame, Instance, Node, Opening, Process, Visit, errand, frame, inside_server, visit,
+    self, Duty, Frame, Instance, Node, Opening, Process, Visit, errand, frame, inside_server, transfer, visit,
 };
 
 use super::apps::{app_in, deployment};
@@ -41,15 +41,23 @@ fn instances<'a>(
     (!found.is_empty()).then_some(found).ok_or_else(none)
 }
 
+/// A stream's call, with its first frame read, and the header by which the caller is checked again.
+async fn open(
+    request: Request<Streaming<Frame>>,
+) -> Result<(Call<Streaming<Frame>>, Opening, Option<Vec<u8>>), Status> {
+    let authorization = request.metadata().get("authorization").map(|it| it.as_bytes().to_vec());
+    let mut call = Call::new(request)?;
+    let first = tokio::time::timeout(PATIENCE, call.message.message()).await.unwrap_or(Ok(None))?;
+    let Some(frame::Kind::Open(opening)) = first.and_then(|frame| frame.kind) else {
+        return Err(Status::invalid_argument("the first frame must be an `open`"));
+    };
+    Ok((call, *opening, authorization))
+}
+
 impl Service {
     /// `action` is the only kind of visit that the method takes.
     async fn visit(&self, request: Request<Streaming<Frame>>, action: &str) -> Reply<Frames> {
-        let authorization = request.metadata().get("authorization").map(|it| it.as_bytes().to_vec());
-        let Call { rights, message: mut frames, .. } = Call::new(request)?;
-        let first = tokio::time::timeout(PATIENCE, frames.message()).await.unwrap_or(Ok(None))?;
-        let Some(frame::Kind::Open(opening)) = first.and_then(|frame| frame.kind) else {
-            return Err(Status::invalid_argument("the first frame must be an `open`"));
-        };
+        let (Call { rights, message: frames, .. }, opening, authorization) = open(request).await?;
         let (survey, kind) = (Survey::of(&self.0), opening.visit.clone().and_then(|visit| visit.kind));
         let (node, instance, place, object) = match (&kind, action) {
             (Some(visit::Kind::Install(install)), "upgrade") => {
@@ -64,10 +72,10 @@ impl Service {
                 let app = app_in(&rights, &opening.project, &opening.environment, &opening.app)?;
                 // Only a container that the cluster has made is sure to be apart from its node.
                 let release = survey.state.release(&app, instance.release).filter(|_| instance.container.is_empty());
-                let is_apart = release.and_then(|it| it.workload.as_ref()).is_some_and(|it| !it.is_command());
+                let is_apart = release.and_then(|it| it.workload.as_ref()).is_some_and(|it| !it.reaches_node());
                 if !is_apart && *kind != visit::Kind::Port(0) && rights.trust() < Trust::Admin {
                     let refusal = format!(
-                        "{app} is no container of the cluster's, so only an admin of the cluster may go past its own port"
+                        "{app} is no container that is apart from its node, so only an admin of the cluster may go past its own port"
                     );
                     return Err(Status::permission_denied(refusal));
                 }
@@ -104,6 +112,7 @@ impl inside_server::Inside for Service {
     type ExecStream = Frames;
     type ForwardStream = Frames;
     type InstallStream = Frames;
+    type TransferStream = Frames;
 
     async fn exec(&self, request: Request<Streaming<Frame>>) -> Reply<Frames> {
         self.visit(request, "exec").await
@@ -115,6 +124,33 @@ impl inside_server::Inside for Service {
 
     async fn install(&self, request: Request<Streaming<Frame>>) -> Reply<Frames> {
         self.visit(request, "upgrade").await
+    }
+
+    async fn transfer(&self, request: Request<Streaming<Frame>>) -> Reply<Frames> {
+        let ((call, opening, authorization), leader) = (open(request).await?, self.0.leading()?);
+        let (place, asked) =
+            (call.rights.place(&opening.project, &opening.environment)?, opening.transfer.clone().unwrap_or_default());
+        let order = call.order("volumes import", None, &opening).within(place.clone());
+        let (rights, from_user) = (call.rights, Box::pin(call.message));
+        let frames = if asked.kind() == transfer::Kind::UploadSource {
+            visits::attend(from_user, |user| async move {
+                leader.take_source(&order.cause.place.project, &asked.name, user).await
+            })
+        } else {
+            let volume = lead::find_volume(&self.0.state(), &place, &asked.name)?;
+            visits::attend(from_user, |user| async move {
+                let (action, path) = match asked.kind() {
+                    transfer::Kind::ImportVolume => {
+                        return leader.import_volume(&order, volume, (&asked, &opening.node), user).await;
+                    }
+                    transfer::Kind::ReadFile => ("volumes cat", Some(asked.path.clone())),
+                    _ => ("volumes export", None),
+                };
+                leader.audit(order.cause, action, format!("volume {} {}", volume.name, asked.path).trim_end()).await?;
+                leader.send_files(&volume, path, user).await
+            })
+        };
+        Ok(Response::new(Box::pin(frames.take_until(Box::pin(revoked(self.0.clone(), authorization, rights, place))))))
     }
 
     async fn top(&self, request: Request<Opening>) -> Reply<v1::TopReply> {

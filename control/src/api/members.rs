@@ -84,6 +84,11 @@ impl members_server::Members for Service {
         self.0.leading()?.pull_login(&self.member(&request)?.name, request.get_ref()).map(Response::new)
     }
 
+    async fn pull_image(&self, request: Request<v1::PullLoginRequest>) -> Reply<v1::PullImageReply> {
+        self.0.leading()?.supply_image(&self.member(&request)?, request.get_ref()).await?;
+        Ok(Response::new(v1::PullImageReply {}))
+    }
+
     async fn pull_secrets(&self, request: Request<v1::PullLoginRequest>) -> Reply<v1::Variables> {
         lead::variables(&self.0.state(), &*self.seal()?, &self.member(&request)?.name, request.get_ref())
             .map(Response::new)

@@ -7,6 +7,7 @@ mod control;
 mod dashboard;
 mod domains;
 mod gate;
+mod github;
 mod inside;
 mod members;
 mod mesh;
@@ -18,6 +19,7 @@ mod records;
 mod rest;
 mod seats;
 mod secrets;
+mod volumes;
 
 use std::convert::Infallible;
 use std::io;

@@ -12,15 +12,19 @@ use serde_json::{Value, json};
 use tonic::body::Body;
 use tonic::{Code, Status};
 use zarpa_proto::trust::STALE_HEADER;
+use zarpa_proto::units::format_size;
+use zarpa_proto::v1::Delivery;
 
 use super::gate::{Gate, Origin};
 use super::policy::{METHODS, Method};
 use super::{dashboard, openapi};
+use crate::lead::WEBHOOK_PATH;
 
 /// What one gRPC message can hold.
 const MAX_BODY: usize = 4 << 20;
 /// From somebody who has shown no token.
 const MAX_OPEN_BODY: usize = 16 << 10;
+const MAX_WEBHOOK_BODY: usize = 2 << 20;
 
 pub(crate) static DESCRIPTORS: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(zarpa_proto::v1::DESCRIPTORS).expect("our own descriptors are valid"));
@@ -61,18 +65,27 @@ async fn translate(gate: &Gate, origin: &Origin, request: Request<Body>) -> Resu
     if let Some(page) = dashboard::file(&asked) {
         return Ok(page);
     }
-    let method =
-        METHODS.iter().find(|method| method.rest == asked).and_then(|method| Some((method, descriptor(method)?)));
+    let is_webhook = head.method == http::Method::POST && WEBHOOK_PATH.split('?').next() == Some(head.uri.path());
+    let is_meant =
+        |method: &&Method| if is_webhook { method.name == "zarpa.v1.Github/Deliver" } else { method.rest == asked };
+    let method = METHODS.iter().find(is_meant).and_then(|method| Some((method, descriptor(method)?)));
     let (Method { name, needs, .. }, method) =
         method.ok_or_else(|| Status::not_found("there is no such method: /openapi.json lists them"))?;
     if needs.is_for_users() && matches!(origin, Origin::User) && !head.headers.contains_key(AUTHORIZATION) {
         return Err(Status::unauthenticated("this needs an Authorization header with a bearer token"));
     }
-    let body = Limited::new(body, if needs.is_for_users() { MAX_BODY } else { MAX_OPEN_BODY })
-        .collect()
-        .await
-        .map_err(|_| Status::out_of_range("the body is over 4 MiB, for a login 16 KiB, or was cut short"))?;
-    let message = parse(method.input(), &body.to_bytes(), head.uri.query().unwrap_or_default())?.encode_to_vec();
+    let limit = match needs.is_for_users() {
+        true => MAX_BODY,
+        false if is_webhook => MAX_WEBHOOK_BODY,
+        false => MAX_OPEN_BODY,
+    };
+    let too_large = |_| Status::out_of_range(format!("the body is over {}, or was cut short", format_size(limit)));
+    let body = Limited::new(body, limit).collect().await.map_err(too_large)?.to_bytes();
+    let message = if is_webhook {
+        delivery(&head, &body).encode_to_vec()
+    } else {
+        parse(method.input(), &body, head.uri.query().unwrap_or_default())?.encode_to_vec()
+    };
 
     let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
     let mut call = Request::post(format!("/{name}"))
@@ -100,6 +113,19 @@ async fn translate(gate: &Gate, origin: &Origin, request: Request<Body>) -> Resu
         head.headers.get(STALE_HEADER).map(|value| (http::HeaderName::from_static(STALE_HEADER), value.clone())),
     );
     Ok(response)
+}
+
+/// GitHub signs its body as it is, and says the rest in headers.
+fn delivery(head: &http::request::Parts, body: &[u8]) -> Delivery {
+    let header = |name| head.headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or_default().to_owned();
+    let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    Delivery {
+        project: query.find(|(name, _)| name == "project").unwrap_or_default().1.into_owned(),
+        event: header("x-github-event"),
+        id: header("x-github-delivery"),
+        signature: header("x-hub-signature-256"),
+        body: body.into(),
+    }
 }
 
 /// The message in `body`, with the query's parameters as further fields.

@@ -9,6 +9,7 @@ use prost::Message;
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::{BackupHeader, Delta};
 
+pub(crate) use self::restore::PAUSED;
 pub use self::restore::restore;
 pub use self::shelf::Shelf;
 use crate::pki::{Seal, recovery};

@@ -4,19 +4,27 @@ use std::path::Path;
 
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{BackupPlan, Cluster, Delta, Event, Node, Restoration, Role, Tombstone};
+use zarpa_proto::v1::{BackupPlan, Cluster, Delta, Event, Node, Restoration, Role, Tombstone, Volume};
 
 use super::Opened;
 use crate::state::State;
 use crate::{StartError, now_ms, pki, raft};
 
-const PAUSED: &str = "the restore has paused the schedule: `zctl backup set` resumes it";
+pub(crate) const PAUSED: &str = "the restore has paused the schedule: `zctl backup set` resumes it";
 
 /// The node takes the place of the one of that name, by default the first, where the other nodes still look for it. Returns the name.
 pub async fn restore(directory: &Path, backup: Opened, name: Option<&str>) -> Result<String, StartError> {
     let Opened { header, seal, mut state } = backup;
     let node = heir(&state, name);
     let mut delta = Delta { revision: state.revision() + 1, ..Delta::default() };
+    // The files that were on any control node are gone with it.
+    for volume in state
+        .volumes()
+        .filter(|it| state.node(&it.node).is_some_and(|it| it.role() == Role::Control || it.name == node.name))
+    {
+        let moved = Volume { node: node.name.clone(), awaits_restore: volume.exists, ..volume.clone() };
+        delta.put.push(Kind::Volume(Volume { failure: String::new(), last_failure_ms: 0, ..moved }).into());
+    }
     for other in state.nodes().filter(|it| it.id != node.id && (it.role() == Role::Control || it.name == node.name)) {
         delta.removed.push(Key::of(Key::NODES, &other.name).as_str().to_owned());
         delta.put.push(Kind::Tombstone(Tombstone { id: other.id, name: other.name.clone() }).into());
@@ -35,7 +43,11 @@ pub async fn restore(directory: &Path, backup: Opened, name: Option<&str>) -> Re
     delta.put.extend([Kind::Node(node.clone()), Kind::Cluster(cluster), Kind::Event(event)].map(Into::into));
     // A rehearsal must not write its old state among the real cluster's backups, and push those out.
     let paused = |plan: &BackupPlan| BackupPlan { every_ms: 0, failure: PAUSED.to_owned(), ..plan.clone() };
-    delta.put.extend(state.backup_plan().filter(|it| it.every_ms > 0).map(|it| Kind::BackupPlan(paused(it)).into()));
+    let has_snapshots =
+        state.apps().flat_map(|it| &it.routines).flat_map(|it| it.snapshots.values()).any(|it| it.every_ms > 0);
+    delta.put.extend(
+        state.backup_plan().filter(|it| it.every_ms > 0 || has_snapshots).map(|it| Kind::BackupPlan(paused(it)).into()),
+    );
     state.apply(&delta);
     raft::found_store(directory, node.id, header.term, state.everything()).await?;
     pki::enrol_restored(directory, &state, &seal, &node)?;

@@ -8,7 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientOptions, GetOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use zarpa_proto::v1::{Backup, BackupHeader, Destination, Hidden};
 
 use super::BackupError;
@@ -98,6 +98,13 @@ impl Shelf {
         bytes.await.map(Vec::from).map_err(|error| failed(&self.url, &error))
     }
 
+    /// As much of the range as the file has.
+    pub(crate) async fn get_part(&self, name: &str, range: std::ops::Range<u64>) -> Result<Vec<u8>, BackupError> {
+        let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
+        let bytes = async { self.store.get_opts(&name.into(), options).await?.bytes().await };
+        bytes.await.map(Vec::from).map_err(|error| failed(&self.url, &error))
+    }
+
     pub(crate) async fn remove(&self, name: &str) -> Result<(), BackupError> {
         self.store.delete(&name.into()).await.map_err(|error| failed(&self.url, &error))
     }
@@ -126,7 +133,8 @@ impl Shelf {
             .to_string()
             .replace(':', "-");
         let name = format!("{cluster}_{time}_{revision}{SUFFIX}");
-        let backup = Backup { name, time_ms: *time_ms, size: bytes.len() as u64, revision: *revision };
+        let backup =
+            Backup { name, time_ms: *time_ms, size: bytes.len() as u64, revision: *revision, gaps: Vec::new() };
         self.put(&backup.name, bytes).await.map(|()| backup)
     }
 }
@@ -137,5 +145,5 @@ fn describe(name: String, size: u64) -> Option<Backup> {
     let (day, time) = time.split_once('T')?;
     let time = humantime::parse_rfc3339(&format!("{day}T{}", time.replace('-', ":"))).ok()?;
     let (time_ms, revision) = (time.duration_since(UNIX_EPOCH).ok()?.as_millis() as u64, revision.parse().ok()?);
-    Some(Backup { name, time_ms, size, revision })
+    Some(Backup { name, time_ms, size, revision, gaps: Vec::new() })
 }

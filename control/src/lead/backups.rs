@@ -86,7 +86,7 @@ impl Leader {
         }
     }
 
-    fn backup_shelf(&self) -> Result<Shelf, Status> {
+    pub(super) fn backup_shelf(&self) -> Result<Shelf, Status> {
         Ok(Shelf::make(&self.backup_plan()?.destination.unwrap_or_default())?)
     }
 
@@ -107,7 +107,11 @@ impl Leader {
     pub(crate) async fn back_up(&self, cause: Cause) -> Result<Backup, Status> {
         let (_alone, plan) = (self.backing_up.lock().await, self.backup_plan()?);
         self.core().confirm().await?;
-        let made = self.write_backup(plan.keep).await;
+        let gaps = [self.back_up_volumes(plan.keep).await, self.back_up_images().await].concat();
+        let made = self.write_backup(plan.keep).await.map(|backup| Backup { gaps, ..backup });
+        if made.is_ok() {
+            self.tidy_images().await;
+        }
         let mut transaction = self.begin(cause).await?;
         // If this went unrecorded, the next would be due at once, and would push an older one out.
         transaction.is_urgent = true;
@@ -115,7 +119,7 @@ impl Leader {
         match &made {
             Ok(backup) => {
                 (plan.last_success_ms, plan.failure) = (transaction.now, String::new());
-                transaction.record("backup.made", &backup.name, "");
+                transaction.record("backup.made", &backup.name, backup.gaps.join("; "));
                 transaction.audit("backup", &backup.name);
             }
             Err(status) => {

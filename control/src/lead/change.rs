@@ -40,6 +40,17 @@ pub(crate) struct Order {
 }
 
 impl Order {
+    /// For what no call has asked for.
+    pub(super) fn new(command: &'static str, rights: Rights, place: Place) -> Self {
+        Self {
+            command,
+            cause: Cause::by(&rights, place),
+            rights,
+            options: ChangeOptions::default(),
+            request_hash: Vec::new(),
+        }
+    }
+
     pub(crate) fn within(mut self, place: Place) -> Self {
         self.cause.place = place;
         self

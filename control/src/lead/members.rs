@@ -176,6 +176,11 @@ impl Leader {
             let Some(before) = transaction.state.node(&request.name).cloned() else {
                 return refuse(no_such_node(&request.name));
             };
+            if let Some(why) =
+                super::volumes::remaining(&transaction.state, |it| request.drain && it.node == before.name)
+            {
+                return refuse(format!("node {} {why}: `zctl volumes move` takes them elsewhere", before.name));
+            }
             let cordoned = request.drain || request.cordoned.unwrap_or(before.cordoned);
             let mut node = Node { cordoned, drained: cordoned && (request.drain || before.drained), ..before.clone() };
             node.labels.retain(|label, _| !request.remove_labels.contains(label));
@@ -218,6 +223,9 @@ impl Leader {
                     "removing node {name} would lose the quorum: {live} of the {} voters would be live",
                     voters.len()
                 ));
+            }
+            if let Some(why) = super::volumes::remaining(state, |it| it.node == *name) {
+                return Err(format!("node {name} {why}: first `zctl volumes move`, `restore` or `rm` each"));
             }
             match bound_app(state, name).filter(|_| !request.force) {
                 Some(app) => Err(format!("node {name} dials the upstreams of {app}: move that first, or pass --force")),

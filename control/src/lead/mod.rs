@@ -5,11 +5,14 @@ mod apps;
 mod archive;
 mod audit;
 mod backups;
+mod builds;
 mod certificates;
 mod change;
+mod chores;
 mod controllers;
 mod doctor;
 mod feed;
+mod github;
 mod levels;
 mod lists;
 mod logins;
@@ -22,9 +25,10 @@ mod ticket_keys;
 mod tokens;
 mod transaction;
 mod users;
+mod volumes;
 mod voters;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,10 +51,12 @@ pub(crate) use self::certificates::{Listing, show_acme};
 pub(crate) use self::change::Order;
 pub(crate) use self::doctor::examine;
 use self::feed::Session;
+pub(crate) use self::github::WEBHOOK_PATH;
 pub(crate) use self::members::probe;
 pub(crate) use self::secrets::{users_of_secret, variables};
 pub(crate) use self::spending::SHARE_EVERY;
 pub(crate) use self::transaction::Cause;
+pub(crate) use self::volumes::find as find_volume;
 use crate::Control;
 use crate::pki::Seal;
 use crate::raft::Core;
@@ -91,6 +97,10 @@ pub(crate) struct Leader {
     /// Held while a backup is made.
     backing_up: tokio::sync::Mutex<()>,
     pub(crate) visits: Visits,
+    turns: chores::Turns,
+    builds: builds::Office,
+    /// Those that a command is at work on.
+    held_volumes: Mutex<HashSet<Key>>,
 }
 
 /// Leads whenever raft has made this node the leader and a quorum still answers.
@@ -112,6 +122,9 @@ pub(crate) async fn when_elected(control: Arc<Control>) {
                 alerts::start(&leader);
                 leader.spawn(leader.clone().keep_archive());
                 leader.spawn(leader.clone().keep_backups());
+                leader.spawn(leader.clone().keep_artifacts());
+                leader.spawn(leader.clone().keep_snapshots());
+                leader.spawn(leader.clone().keep_tracks());
                 leader.spawn(leader.clone().watch_liveness());
                 leader.spawn(leader.clone().keep_notes());
                 control.leading.send_replace(Some(leader.clone()));
@@ -156,6 +169,9 @@ impl Leader {
             channel_faults: Mutex::default(),
             backing_up: tokio::sync::Mutex::default(),
             visits: Visits::default(),
+            turns: chores::Turns::default(),
+            builds: builds::Office::default(),
+            held_volumes: Mutex::default(),
         }
     }
 
@@ -166,6 +182,16 @@ impl Leader {
     /// The object under `key`, with its secrets in the clear.
     fn open(&self, state: &State, key: &Key) -> Result<Option<Kind>, Status> {
         Ok(state.get(key).map(|object| self.seal.opened(object)).transpose()?)
+    }
+
+    fn state(&self) -> State {
+        self.core().applied.state()
+    }
+
+    /// Returns once the state is as `is_wanted` says.
+    async fn state_when(&self, is_wanted: impl Fn(&State) -> bool) -> State {
+        let _ = self.core().applied.latest.subscribe().wait_for(is_wanted).await;
+        self.state()
     }
 
     /// Runs `work` until it is done or the term ends.

@@ -6,11 +6,11 @@ use tonic::Status;
 use zarpa_proto::fence::parse_range;
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{App, Change, Fence, Outcome, Project, SetProjectRequest};
+use zarpa_proto::v1::{App, Change, Fence, Outcome, Project, SetProjectRequest, Volume};
 
 use super::change::{enact, refuse};
 use super::transaction::Transaction;
-use super::{Leader, Order, alerts};
+use super::{Leader, Order, alerts, volumes};
 use crate::access::Place;
 use crate::plan::Proposal;
 
@@ -66,6 +66,10 @@ impl Leader {
             ("environment", format!("{project}/{environment}"))
         };
         let outcome = self.change(order, |transaction| {
+            let is_in = |it: &Volume| it.project == *project && ["", &it.environment].contains(&environment.as_str());
+            if let Some(why) = volumes::remaining(&transaction.state, is_in) {
+                return refuse(format!("{kind} {name} {why}: only `zctl volumes rm` deletes data"));
+            }
             let mut changes;
             (changes, pending) = enact(transaction, order, Proposal::Clear(place.clone()))?;
             changes.extend(remove_the_rest(transaction, place));
@@ -85,16 +89,25 @@ impl Leader {
 }
 
 /// All but apps, routes and ports.
-fn remove_the_rest(transaction: &mut Transaction<'_>, place: &Place) -> Vec<Change> {
+pub(super) fn remove_the_rest(transaction: &mut Transaction<'_>, place: &Place) -> Vec<Change> {
     let (state, mut changes) = (transaction.state.clone(), Vec::new());
     let is_in =
         |project: &str, environment: &str| project == place.project && ["", environment].contains(&&*place.environment);
-    let kinds =
-        [Key::SECRETS, Key::REGISTRIES, Key::TOKENS, Key::ALERT_RULES, Key::ALERT_CHANNELS, Key::USERS, Key::PROJECTS];
+    let kinds = [
+        Key::SECRETS,
+        Key::REGISTRIES,
+        Key::TOKENS,
+        Key::ALERT_RULES,
+        Key::ALERT_CHANNELS,
+        Key::USERS,
+        Key::PROJECTS,
+        Key::REPOSITORIES,
+    ];
     for object in kinds.into_iter().flat_map(|kind| state.under(kind, "")) {
         let (kind, name) = match object {
             Kind::Secret(it) if is_in(&it.project, &it.environment) => ("secret", &it.name),
             Kind::Registry(it) if is_in(&it.project, "") => ("registry", &it.host),
+            Kind::Repository(it) if is_in(&it.project, "") => ("repository", &it.name),
             Kind::Token(it) if is_in(&it.project, &it.environment) => ("token", &it.name),
             Kind::AlertRule(it) if is_in(&it.project, &it.environment) => ("alert rule", &it.name),
             Kind::AlertChannel(it) if is_in(&it.project, "") => {

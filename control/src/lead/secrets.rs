@@ -33,7 +33,7 @@ fn no_such_secret(name: &str) -> String {
     format!("there is no secret {name} in this project and environment: `zctl secrets` lists them")
 }
 
-fn value(state: &State, seal: &Seal, key: &Key) -> Result<Option<String>, Status> {
+pub(super) fn value(state: &State, seal: &Seal, key: &Key) -> Result<Option<String>, Status> {
     let Some(Kind::Secret(secret)) = state.get(key).map(|it| seal.opened(it)).transpose()? else { return Ok(None) };
     Ok(Some(Hidden::text(&secret.value).to_owned()))
 }

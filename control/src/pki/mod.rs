@@ -38,3 +38,8 @@ pub(crate) fn random<const N: usize>() -> [u8; N] {
     aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random generator");
     bytes
 }
+
+/// For what must never be named alike, in a path or a tag.
+pub(crate) fn random_id() -> String {
+    zarpa_proto::certificate::hex(&random::<12>())
+}

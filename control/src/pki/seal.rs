@@ -21,6 +21,7 @@ fn secrets_of(object: &mut Kind) -> Vec<(&mut String, &mut Vec<u8>)> {
         Kind::TicketKey(key) => vec![&mut key.secret],
         Kind::Registry(registry) => vec![&mut registry.password],
         Kind::Secret(secret) => vec![&mut secret.value],
+        Kind::Repository(repository) => vec![&mut repository.webhook_secret, &mut repository.credential],
         Kind::AlertChannel(channel) => vec![&mut channel.url, &mut channel.secret],
         Kind::BackupPlan(plan) => plan.destination.iter_mut().map(|it| &mut it.secret_key).collect(),
         Kind::Archive(archive) => archive.destination.iter_mut().map(|it| &mut it.secret_key).collect(),

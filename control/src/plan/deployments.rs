@@ -43,7 +43,7 @@ pub(super) fn follow(draft: &mut Draft<'_>, key: &Key) {
 
 /// Nothing of what it ran before carries over, but its instances are still to be cleared away.
 fn anew(app: &App, before: Option<&App>, old: Deployment) -> Deployment {
-    let Deployment { instances, rollout, earlier, last_release, failed_releases, .. } =
+    let Deployment { instances, rollout, earlier, last_release, failed_releases, runs, last_run, .. } =
         cancelled(old, "the app has changed its kind");
     let (project, environment) = (app.project.clone(), app.environment.clone());
     let stand_in = before.filter(|it| !it.is_managed() && !app.discovered).map(App::encode_to_vec).unwrap_or_default();
@@ -57,6 +57,8 @@ fn anew(app: &App, before: Option<&App>, old: Deployment) -> Deployment {
         last_release,
         failed_releases,
         stand_in,
+        runs,
+        last_run,
         ..Deployment::default()
     }
 }
@@ -73,7 +75,7 @@ pub(super) fn cancelled(mut deployment: Deployment, why: &str) -> Deployment {
 }
 
 /// The rollout that has yet to move the traffic, if any.
-pub(super) fn undecided(deployment: &Deployment) -> Option<&Rollout> {
+pub(crate) fn undecided(deployment: &Deployment) -> Option<&Rollout> {
     deployment.under_way().filter(|rollout| rollout.phase() != Phase::Draining)
 }
 
@@ -139,7 +141,7 @@ pub(crate) fn held(state: &State, app: &App, deployment: &Deployment) -> Vec<Str
     let Some(template) = app.template() else { return Vec::new() };
     let wanted = rebased(state, deployment, &template);
     let fields = wanted.differences(&template).into_iter().map(|key| match key {
-        "image" => format!("the image {}, from `deploy` or `rollback`", wanted.image),
+        "image" if wanted.build.is_none() => format!("the image {}, from `deploy` or `rollback`", wanted.image),
         key => format!("its `{key}`, from `rollback`"),
     });
     fields.chain(deployment.scaled.map(|count| format!("{count} replicas, from `apps scale`"))).collect()

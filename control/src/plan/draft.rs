@@ -8,7 +8,7 @@ use zarpa_proto::name::{CLUSTER_DOMAIN, DOMAINS_ADD, LABELS, ROUTES_ADD};
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{Change, Delta, Manifest, Pending, Problem};
 
-use super::{Author, Plan, app_names, deployments, fence, fit, hosts};
+use super::{Author, Plan, app_names, deployments, fence, fit, hosts, volumes};
 use crate::state::{Owner, State};
 
 pub(super) struct Draft<'a> {
@@ -20,6 +20,7 @@ pub(super) struct Draft<'a> {
     pub(super) warnings: Vec<String>,
     pub(super) pending: Vec<Pending>,
     pub(super) author: Author,
+    pub(super) allows_empty_volumes: bool,
 }
 
 impl<'a> Draft<'a> {
@@ -33,6 +34,7 @@ impl<'a> Draft<'a> {
             warnings: Vec::new(),
             pending: Vec::new(),
             author: Author::default(),
+            allows_empty_volumes: false,
         }
     }
 
@@ -67,7 +69,8 @@ impl<'a> Draft<'a> {
                     self.problems.push(Problem::new(format!("apps[{index}].env"), message));
                 }
             }
-            let app = fence::app(self, app, index);
+            let mut app = fence::app(self, app, index);
+            fence::build(self, &mut app, index);
             if let Err(message) = self.claim(Kind::App(app)) {
                 self.problems.push(Problem::new(format!("apps[{index}]"), message));
             }
@@ -165,7 +168,9 @@ impl<'a> Draft<'a> {
         self.problems
             .extend(gone.collect::<BTreeSet<_>>().into_iter().filter_map(|host| hosts::abandoned(&self.after, host)));
         let apps = self.subjects.iter().chain(&self.touched).filter(|key| key.as_str().starts_with(Key::APPS));
-        apps.cloned().collect::<BTreeSet<_>>().iter().for_each(|app| deployments::follow(&mut self, app));
+        let apps: BTreeSet<_> = apps.cloned().collect();
+        volumes::follow(&mut self, &apps);
+        apps.iter().for_each(|app| deployments::follow(&mut self, app));
         if !self.problems.is_empty() {
             return Err(self.problems);
         }
@@ -193,6 +198,7 @@ impl<'a> Draft<'a> {
                 Named::Deployment if !self.touched.contains(&key.as_kind(Key::APPS)) => {
                     ("deployment", key.as_str().rsplit('/').next().unwrap_or_default().to_owned())
                 }
+                _ if let Some(volume) = self.after.volume(key) => ("volume", volume.name.clone()),
                 _ if key.as_str() == Key::CLUSTER => ("setting", CLUSTER_DOMAIN.to_owned()),
                 _ => continue,
             };

@@ -40,6 +40,18 @@ pub(super) fn app(draft: &mut Draft<'_>, app: &App, index: usize) -> App {
     App { fence, ..app.clone() }
 }
 
+/// Likewise for the repository that it is built from, which is judged when it is fetched.
+pub(super) fn build(draft: &mut Draft<'_>, app: &mut App, index: usize) {
+    let old = draft.before.app(&app.key()).and_then(|it| it.workload.as_ref()?.build.as_ref());
+    let Some(build) = app.workload.as_mut().and_then(|it| it.build.as_mut()) else { return };
+    let is_admins = draft.author.trust == Trust::Admin && !build.git.is_empty();
+    build.unfenced = old.filter(|old| old.git == build.git).map_or(is_admins, |old| old.unfenced);
+    if build.is_local() {
+        let why = "a directory is built once it has been uploaded, as `zctl apply` does: give its `source`, or `git`";
+        draft.problems.push(Problem::new(format!("apps[{index}].build"), why));
+    }
+}
+
 /// A list is shared by all that name it, and is fenced as the first of them is.
 pub(super) fn lists(draft: &mut Draft<'_>, object: &Kind) {
     let needs = match object {

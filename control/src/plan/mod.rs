@@ -15,6 +15,7 @@ mod privilege;
 mod revert;
 mod rollouts;
 mod single;
+mod volumes;
 mod want;
 
 use std::collections::HashSet;
@@ -26,7 +27,7 @@ use zarpa_proto::v1::{
     RemoveRouteRequest, Route,
 };
 
-pub(crate) use self::deployments::{held, pending_from};
+pub(crate) use self::deployments::{held, pending_from, undecided};
 pub(crate) use self::discovery::{Sighting, discover};
 pub(crate) use self::domains::parse_hosts;
 use self::draft::Draft;
@@ -34,6 +35,7 @@ pub(crate) use self::fence::{admit_host, is_taken};
 pub(crate) use self::privilege::{leaving_environment, needing_admin};
 pub(crate) use self::revert::undo;
 pub(crate) use self::rollouts::Command;
+pub(crate) use self::volumes::new_volume;
 pub(crate) use self::want::{Want, asker, serving_route, want};
 use crate::access::{Place, Trust};
 use crate::state::State;
@@ -42,6 +44,7 @@ pub(crate) enum Proposal {
     Apply {
         manifest: Manifest,
         prune: bool,
+        allow_empty_volumes: bool,
     },
     /// With an `app`, the route gets one of its own.
     AddRoute {
@@ -97,7 +100,10 @@ pub(crate) fn plan(state: &State, proposal: Proposal, author: Author) -> Result<
     let mut draft = Draft::new(state);
     draft.author = author;
     match proposal {
-        Proposal::Apply { manifest, prune } => apply::manifest(&mut draft, manifest, prune)?,
+        Proposal::Apply { manifest, prune, allow_empty_volumes } => {
+            draft.allows_empty_volumes = allow_empty_volumes;
+            apply::manifest(&mut draft, manifest, prune)?;
+        }
         Proposal::AddRoute { route, app } => single::add(&mut draft, *route, app)?,
         Proposal::RemoveRoute(request) => single::remove(&mut draft, &request).map_err(|problem| vec![problem])?,
         Proposal::App(app, command) => {

@@ -3,14 +3,25 @@
 use std::collections::BTreeSet;
 
 use zarpa_proto::host;
+use zarpa_proto::key::Key;
 use zarpa_proto::port::Listen;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{Delta, Problem, Route};
+use zarpa_proto::v1::{Delta, Problem, Route, Workload};
 
 use crate::access::Trust;
 use crate::state::State;
 
 const FIRST_FREE_PORT: u16 = 1024;
+
+fn on_node(app: &Key, workload: Option<&Workload>) -> Option<String> {
+    let what =
+        if workload.filter(|it| it.reaches_node())?.is_command() { "runs a command on" } else { "mounts a path of" };
+    Some(format!("add or change {app}, which {what} a node"))
+}
+
+fn serving<'a>(state: &'a State, app: &Key) -> Option<&'a Workload> {
+    state.release(app, state.deployment(app)?.current)?.workload.as_deref()
+}
 
 /// One problem for each such change in `delta`.
 pub(crate) fn needing_admin(before: &State, delta: &Delta, trust: Trust) -> Vec<Problem> {
@@ -26,8 +37,13 @@ pub(crate) fn needing_admin(before: &State, delta: &Delta, trust: Trust) -> Vec<
         Kind::Route(route) if route.host == before.cluster().api_name => {
             Some(format!("route {}, the API's name", route.host))
         }
-        Kind::App(app) if app.kind() == "command" => {
-            Some(format!("add or change {}, which runs a command on a node", app.key()))
+        Kind::App(app) if let Some(deed) = on_node(&app.key(), app.workload.as_deref()) => Some(deed),
+        // Its jobs run in the release that is serving, whatever the manifest says by now.
+        Kind::App(app)
+            if app.routines.is_some()
+                && let Some(deed) = on_node(&app.key(), serving(before, &app.key())) =>
+        {
+            Some(deed)
         }
         Kind::App(app) if app.files.is_some() => {
             Some(format!("add or change {}, which serves a directory of a node", app.key()))
@@ -39,10 +55,8 @@ pub(crate) fn needing_admin(before: &State, delta: &Delta, trust: Trust) -> Vec<
             Some(format!("change {}, which a port with keep_port leads to", app.key()))
         }
         Kind::Port(port) if port.keep_port => Some(format!("set keep_port on port {}", port.listen)),
-        Kind::Deployment(it)
-            if !it.deleting && before.app(&it.app_key()).is_some_and(|app| app.kind() == "command") =>
-        {
-            Some(format!("add or change {}, which runs a command on a node", it.app_key()))
+        Kind::Deployment(it) if !it.deleting => {
+            on_node(&it.app_key(), before.app(&it.app_key()).and_then(|app| app.workload.as_deref()))
         }
         _ => None,
     };

@@ -10,9 +10,9 @@ use crate::state::State;
 
 /// What it takes to get from after `delta` back to `before`.
 pub(crate) fn undo(before: &State, delta: &Delta) -> impl Iterator<Item = Undo> {
-    // Deployments, fences and the names under the cluster domain follow from the rest.
+    // Deployments, fences and the names under the cluster domain follow from the rest. A volume stays.
     let is_declared = |object: &Kind| {
-        !matches!(object, Kind::Deployment(_) | Kind::FencedList(_))
+        !matches!(object, Kind::Deployment(_) | Kind::FencedList(_) | Kind::Volume(_))
             && !matches!(object, Kind::Route(route) if route.owner == CLUSTER_DOMAIN)
     };
     let put = delta.put.iter().filter_map(|object| object.kind.as_ref()).filter(move |kind| is_declared(kind));

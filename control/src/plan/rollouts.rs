@@ -43,7 +43,9 @@ pub(super) fn command(draft: &mut Draft<'_>, key: &Key, command: Command) -> Res
         return Ok(());
     }
     let not_run = || {
-        format!("the cluster does not run {key}: only an app with an `image` or a `command` has releases and replicas")
+        format!(
+            "the cluster does not run {key}: only an app with an `image`, a `build` or a `command` has releases and replicas"
+        )
     };
     let (template, mut deployment) = app.template().zip(state.deployment(key).cloned()).ok_or_else(not_run)?;
     let mut waits_for_rollout = true;
@@ -56,7 +58,12 @@ pub(super) fn command(draft: &mut Draft<'_>, key: &Key, command: Command) -> Res
             match (image.is_empty(), workload.is_command()) {
                 (true, _) => {}
                 (false, true) => return Err(format!("{key} runs a command, so it takes no image")),
-                (false, false) => workload.image = image::parse(&image).map_err(|error| error.to_string())?,
+                (false, false) => {
+                    (workload.image, workload.build) = (image::parse(&image).map_err(|error| error.to_string())?, None)
+                }
+            }
+            if canary > 0 && !workload.volumes.is_empty() {
+                return Err(format!("{key} has volumes and so a single instance, which leaves no room for a canary"));
             }
             if canary >= 100 || (canary > 0 && (deployment.current == 0 || deployment.replicas(app) == 0)) {
                 return Err(
@@ -81,6 +88,10 @@ pub(super) fn command(draft: &mut Draft<'_>, key: &Key, command: Command) -> Res
             let workload = release.workload.as_deref().cloned().unwrap_or_default();
             if workload.is_command() != template.is_command() {
                 return Err(format!("release {number} is from before {key} changed between an image and a command"));
+            } else if (&workload.volumes, &workload.mounts) != (&template.volumes, &template.mounts) {
+                return Err(format!(
+                    "release {number} mounts other things than {key} does now: change its manifest instead"
+                ));
             }
             deployment.begin(Rollout { release: number, ..rollout(draft, app, workload) });
         }
@@ -95,6 +106,9 @@ pub(super) fn command(draft: &mut Draft<'_>, key: &Key, command: Command) -> Res
         }
         Command::Scale(Some(count)) if count > MAX_REPLICAS => {
             return Err(format!("an app has at most {MAX_REPLICAS} replicas"));
+        }
+        Command::Scale(Some(2..)) if !template.volumes.is_empty() => {
+            return Err(format!("{key} has volumes, and only one instance may write to them"));
         }
         Command::Scale(count) => (deployment.scaled, waits_for_rollout) = (count, false),
         Command::Remove => {}

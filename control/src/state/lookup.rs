@@ -6,9 +6,9 @@ use tonic::Status;
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{
-    Account, Acme, Alert, AlertChannel, AlertRule, App, Archive, AuditEntry, BackupPlan, Cluster, Demand, Deployment,
-    Event, Fence, Held, Issuance, Node, Port, Project, PullLoginRequest, Recovery, Release, Route, StoredSecret, Token,
-    User,
+    Account, Acme, Alert, AlertChannel, AlertRule, App, Archive, Artifact, AuditEntry, BackupPlan, Cluster, Demand,
+    Deployment, Event, Fence, Held, Issuance, Node, Port, Project, PullLoginRequest, Recovery, Release, Repository,
+    Route, Run, StoredSecret, Token, Track, User, Volume,
 };
 
 use super::State;
@@ -162,7 +162,7 @@ impl State {
     /// That of the instance which a node asks about, if it is that node's.
     pub(crate) fn release_on(&self, node: &str, request: &PullLoginRequest) -> Result<&Release, Status> {
         let app = Key::from(request.app.as_str());
-        let mut instances = self.deployment(&app).into_iter().flat_map(|it| &it.instances);
+        let mut instances = self.deployment(&app).into_iter().flat_map(Deployment::placed);
         let release = instances
             .find(|it| it.id == request.instance && it.node == node)
             .and_then(|it| self.release(&app, it.release));
@@ -172,6 +172,61 @@ impl State {
     /// Oldest first.
     pub(crate) fn releases<'a>(&'a self, app: &Key) -> impl Iterator<Item = &'a Release> + use<'a> {
         each!(self.under(&app.releases(), ""), Release)
+    }
+
+    /// Those of an app that have ended, oldest first.
+    pub(crate) fn runs<'a>(&'a self, app: &Key) -> impl Iterator<Item = &'a Run> + use<'a> {
+        each!(self.under(&app.runs(), ""), Run).map(Box::as_ref)
+    }
+
+    pub(crate) fn volume(&self, key: &Key) -> Option<&Volume> {
+        typed!(self, *key, Volume)
+    }
+
+    pub(crate) fn volumes(&self) -> impl Iterator<Item = &Volume> {
+        each!(self.under(Key::VOLUMES, ""), Volume)
+    }
+
+    /// The app whose manifest names it.
+    pub(crate) fn app_with(&self, volume: &Volume) -> Option<&App> {
+        self.apps_of(&volume.project, &volume.environment).find(|app| app.volumes().any(|name| *name == volume.name))
+    }
+
+    /// The deployment whose instance or run has its data mounted, or may have.
+    pub(crate) fn mounter(&self, volume: &Volume) -> Option<&Deployment> {
+        let place = Key::app(&volume.project, &volume.environment, "").as_kind(Key::DEPLOYMENTS);
+        each!(self.under(place.as_str(), ""), Deployment).find(|it| it.placed().any(|it| it.mounts(volume)))
+    }
+
+    pub(crate) fn artifacts(&self) -> impl Iterator<Item = &Artifact> {
+        each!(self.under(Key::ARTIFACTS, ""), Artifact)
+    }
+
+    /// The latest with this digest.
+    pub(crate) fn artifact(&self, project: &str, digest: &str) -> Option<&Artifact> {
+        let own = each!(self.under(Key::in_project(Key::ARTIFACTS, project, "").as_str(), ""), Artifact);
+        own.filter(|it| it.digest == digest).max_by_key(|it| it.made_ms)
+    }
+
+    pub(crate) fn repository(&self, project: &str, name: &str) -> Option<&Repository> {
+        typed!(self, Key::in_project(Key::REPOSITORIES, project, name), Repository).map(Box::as_ref)
+    }
+
+    pub(crate) fn repositories(&self) -> impl Iterator<Item = &Repository> {
+        each!(self.under(Key::REPOSITORIES, ""), Repository).map(Box::as_ref)
+    }
+
+    pub(crate) fn track(&self, key: &Key) -> Option<&Track> {
+        typed!(self, *key, Track).map(Box::as_ref)
+    }
+
+    pub(crate) fn tracks(&self) -> impl Iterator<Item = &Track> {
+        each!(self.under(Key::TRACKS, ""), Track).map(Box::as_ref)
+    }
+
+    pub(crate) fn is_preview(&self, project: &str, environment: &str) -> bool {
+        let own = self.under(Key::app(project, environment, "").as_kind(Key::TRACKS).as_str(), "");
+        each!(own, Track).any(|it| it.pull > 0 && it.has_room)
     }
 
     pub(crate) fn apps(&self) -> impl Iterator<Item = &App> {

@@ -4,15 +4,20 @@
 //! through the API. Checking a checked manifest changes nothing.
 
 mod app;
+mod build;
 mod fit;
+mod job;
 mod policy;
 mod route;
+mod volume;
 mod workload;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
+pub use self::build::{git_ref, git_url, inner_path};
 pub use self::fit::misfits;
+pub use self::job::job;
 pub use self::workload::MAX_REPLICAS;
 use crate::key::Key;
 use crate::name::{self, DEFAULT_ENVIRONMENT, DEFAULT_PROJECT, NameError};

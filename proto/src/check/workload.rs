@@ -16,27 +16,34 @@ const MIN_MEMORY: u64 = 6 << 20;
 const MIN_CPU_MILLIS: u32 = 10;
 
 pub(super) fn check(app: &mut App, findings: &mut Findings<'_>) {
-    let sources = app.workload.iter().flat_map(|it| [!it.image.is_empty(), it.is_command()]);
+    let sources = app.workload.iter().flat_map(|it| [!it.image.is_empty(), it.build.is_some(), it.is_command()]);
     if sources.chain([app.discovered, app.files.is_some(), !app.upstreams.is_empty()]).filter(|given| *given).count()
         != 1
     {
         let has = if app.upstreams.is_empty() && !app.is_managed() { "has no upstreams: it " } else { "" };
         let message = format!(
-            "app {:?} {has}needs exactly one of `upstreams`, `image`, `command`, `files` and `discovered`",
+            "app {:?} {has}needs exactly one of `upstreams`, `image`, `build`, `command`, `files` and `discovered`",
             app.name
         );
         return findings.add("upstreams", message);
     }
     let for_own = [
-        ("image", app.workload.as_ref().is_some_and(|it| it.image.is_empty() && !it.is_command())),
+        (
+            "image",
+            app.workload.as_ref().is_some_and(|it| it.image.is_empty() && it.build.is_none() && !it.is_command()),
+        ),
+        ("jobs", app.workload.is_none() && app.routines.is_some()),
         ("placement", app.workload.is_none() && !app.placement.is_empty()),
         ("replicas", app.workload.is_none() && app.replicas.is_some()),
         ("rollout", app.workload.is_none() && app.rollout.is_some()),
     ];
     if let Some((key, _)) = for_own.into_iter().find(|(_, is_misplaced)| *is_misplaced) {
-        let keys =
-            if key == "image" { "`port`, `args`, `env` and limits are".to_owned() } else { format!("`{key}` is") };
-        return findings.add(key, format!("{keys} for an app with an `image` or a `command`"));
+        let keys = if key == "image" {
+            "`port`, `args`, `env`, `volumes` and the like are".to_owned()
+        } else {
+            format!("`{key}` is")
+        };
+        return findings.add(key, format!("{keys} for an app with an `image`, a `build` or a `command`"));
     }
     if !app.is_managed() {
         if app.sleep.is_some() || app.health.as_ref().is_some_and(|health| !health.exec.is_empty()) {
@@ -75,25 +82,35 @@ pub(super) fn check(app: &mut App, findings: &mut Findings<'_>) {
             );
         }
     }
+    super::volume::check(app, findings);
+    super::job::check(app, findings);
     if let Some(rules) = &mut app.rollout {
         [&mut rules.timeout_ms, &mut rules.drain_ms, &mut rules.keep_ms].into_iter().for_each(bound);
     }
 }
 
 /// The API can give what a manifest can't.
-fn bound(ms: &mut u64) {
+pub(super) fn bound(ms: &mut u64) {
     *ms = (*ms).min(MAX_DURATION.as_millis() as u64);
 }
 
 fn check_workload(it: &mut Workload, findings: &mut Findings<'_>) {
     (it.health, it.protocol) = (None, 0);
     if !it.is_command() {
-        findings.rewrite("image", &mut it.image, image::parse);
+        match &mut it.build {
+            Some(build) => super::build::check(build, findings),
+            None => findings.rewrite("image", &mut it.image, image::parse),
+        }
         if !it.directory.is_empty() {
             findings.add("directory", "`directory` is where a `command` runs");
         }
     } else if it.command[0].trim().is_empty() {
         findings.add("command", "a command starts with its program");
+    }
+    if let Some(fault) =
+        Some(&it.release_command).filter(|it| !it.is_empty()).and_then(|it| super::job::command_fault(it))
+    {
+        findings.add("release_command", fault);
     }
     if it.port.is_some_and(|port| port > u16::MAX.into()) {
         findings.add("port", "a port is from 1 to 65535");

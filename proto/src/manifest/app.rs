@@ -1,13 +1,14 @@
 //! Reads an `[apps.NAME]` table.
 
 use super::reader::{Node, Table};
-use super::{policy, workload};
+use super::{policy, routines, workload};
 use crate::v1::{App, Files, Health, Protocol, UpstreamTls};
 use crate::{certificate, upstream};
 
 pub(super) const KEYS: &[&str] = &[
     "upstreams",
     "image",
+    "build",
     "command",
     "discovered",
     "files",
@@ -29,6 +30,10 @@ pub(super) const KEYS: &[&str] = &[
     "replicas",
     "sleep",
     "rollout",
+    "volumes",
+    "mounts",
+    "jobs",
+    "release_command",
 ];
 const HEALTH_KEYS: &[&str] = &["path", "interval", "timeout", "host", "status", "fails", "tcp", "exec"];
 const TLS_KEYS: &[&str] = &["ca", "server_name"];
@@ -51,6 +56,7 @@ pub(super) fn read(name: String, table: &Table<'_>) -> App {
         replicas: table.get("replicas").and_then(workload::replicas).map(Box::new),
         sleep: table.get("sleep").and_then(workload::sleep).map(Box::new),
         rollout: table.get("rollout").map(workload::rollout).map(Box::new),
+        routines: routines::read(table).map(Box::new),
         policy: policy::read(table),
         files: table.get("files").map(files).map(Box::new),
         proxy_protocol: table.or_default("proxy_protocol", proxy_protocol),

@@ -1,11 +1,13 @@
 //! The manifest, `zarpa.toml`: from a file to a checked [`Manifest`], and back.
 
 mod app;
+mod build;
 mod error;
 mod export;
 mod policy;
 mod reader;
 mod route;
+mod routines;
 mod text;
 mod workload;
 
@@ -35,6 +37,8 @@ pub struct Source {
     file: PathBuf,
     text: String,
     limits: Limits,
+    /// The checkout that it is from, if that is not the reader's own.
+    root: Option<PathBuf>,
 }
 
 /// The `--project` and `--environment` flags.
@@ -60,13 +64,23 @@ pub struct Places(HashMap<String, usize>);
 impl Source {
     /// Reads `file`, or standard input for `-`.
     pub fn read(file: &Path, limits: Limits) -> Result<Self, ManifestError> {
-        Ok(Self { file: file.into(), text: text::read(file, limits)?, limits })
+        Ok(Self { file: file.into(), text: text::read(file, limits)?, limits, root: None })
+    }
+
+    /// Reads `file` of a checkout, for somebody who may read nothing outside `root`. The environment that it is
+    /// loaded for takes the place of its own.
+    pub fn read_within(root: &Path, file: &Path, limits: Limits) -> Result<Self, ManifestError> {
+        let refuse = |message| ManifestError::whole(file, None, message);
+        let (real, root) = (reader::within(root, &root.join(file)).map_err(refuse)?, Some(root.into()));
+        let text =
+            text::read(&real, limits).map_err(|error| ManifestError { file: file.display().to_string(), ..error })?;
+        Ok(Self { file: file.into(), text, limits, root })
     }
 
     /// Reads the files that the manifest names too, so the result stands on its own.
     pub fn load(&self, scope: &Scope) -> Result<Loaded, ManifestError> {
         let document = text::parse(&self.text, self.limits).map_err(|finding| self.error(vec![finding]))?;
-        let reader = Reader::new(self.directory());
+        let reader = Reader::new(self.directory(), self.root.clone());
         let (mut manifest, environments) = self.walk(&reader, &document, scope);
         let files = reader.files.take();
         let (mut findings, places, spoiled) = reader.finish();
@@ -94,7 +108,8 @@ impl Source {
 
     fn directory(&self) -> PathBuf {
         let directory = self.file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        std::path::absolute(directory).unwrap_or_else(|_| directory.into())
+        let whole = self.root.as_ref().map(|root| root.join(directory));
+        whole.or_else(|| std::path::absolute(directory).ok()).unwrap_or_else(|| directory.into())
     }
 
     fn walk<'a>(
@@ -116,8 +131,9 @@ impl Source {
             .collect();
 
         let project = choose(&top, "project", scope.project.as_deref(), |_| false);
-        let environment =
-            choose(&top, "environment", scope.environment.as_deref(), |flag| overrides.contains_key(flag));
+        let environment = choose(&top, "environment", scope.environment.as_deref(), |flag| {
+            self.root.is_some() || overrides.contains_key(flag)
+        });
         let file_name = self.file.file_name().map(|name| name.to_string_lossy().into_owned());
         let name = top.string("name").or(file_name).unwrap_or_default();
         if RESERVED_OWNERS.contains(&name.trim().to_ascii_lowercase().as_str()) {
@@ -176,7 +192,12 @@ fn objects<'a>(base: &Table<'a>, overrides: Option<&Table<'a>>) -> Manifest {
         let table = |node: Node<'a>| node.at(format!("apps[{index}]")).table(&app_keys);
         let mut merged = table(node);
         if let Some(change) = change {
-            merged.overlay(table(change));
+            let change = table(change);
+            // An environment may run an image where the others build one, and the other way round.
+            if change.get("image").or(change.get("build")).is_some() {
+                merged.remove(&["image", "build"]);
+            }
+            merged.overlay(change);
         }
         app::read(name, &merged)
     });

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use toml::Spanned;
 use toml::de::DeValue;
@@ -13,6 +13,8 @@ use crate::{name, units};
 
 pub(super) struct Reader {
     directory: PathBuf,
+    /// No file outside it is read.
+    root: Option<PathBuf>,
     rehearsing: Cell<bool>,
     findings: RefCell<Vec<Finding>>,
     places: RefCell<HashMap<String, usize>>,
@@ -43,10 +45,17 @@ pub(super) fn object_of(place: &str) -> &str {
     place.split('.').next().unwrap_or(place)
 }
 
+/// Where `path` really is. What is outside `root` is refused in the same words as what is missing.
+pub(super) fn within(root: &Path, path: &Path) -> Result<PathBuf, String> {
+    let real = path.canonicalize().ok().filter(|real| real.starts_with(root));
+    real.ok_or_else(|| format!("the repository has no {}", path.strip_prefix(root).unwrap_or(path).display()))
+}
+
 impl Reader {
-    pub(super) fn new(directory: PathBuf) -> Self {
+    pub(super) fn new(directory: PathBuf, root: Option<PathBuf>) -> Self {
         Self {
             directory,
+            root,
             rehearsing: Cell::new(false),
             findings: RefCell::default(),
             places: RefCell::default(),
@@ -103,9 +112,21 @@ impl<'a> Node<'a> {
         (!self.reader.rehearsing.get()).then(|| self.reader.directory.join(text.trim()).components().collect())
     }
 
+    /// Likewise, of something that is going to be read.
+    pub(super) fn readable(&self, text: &str) -> Option<PathBuf> {
+        let path = self.path(text)?;
+        let Some(root) = &self.reader.root else { return Some(path) };
+        within(root, &path).inspect_err(|error| self.report(error)).ok()
+    }
+
     /// The path of a file that is about to be read.
     pub(super) fn file(&self, text: &str) -> Option<PathBuf> {
-        self.path(text).inspect(|path| self.reader.files.borrow_mut().extend([path.clone()]))
+        self.readable(text).inspect(|path| self.reader.files.borrow_mut().extend([path.clone()]))
+    }
+
+    /// The entries of a table of named things, each at a place of its own.
+    pub(super) fn named(&self) -> impl Iterator<Item = (String, Node<'a>)> {
+        self.entries().into_iter().map(|(name, node)| (name.clone(), node.at(format!("{}.{name}", self.place))))
     }
 
     pub(super) fn string(&self) -> Option<String> {
@@ -224,6 +245,10 @@ impl<'a> Table<'a> {
     /// The value of `key`, or the type's default where it is absent or wrong.
     pub(super) fn or_default<T: Default>(&self, key: &str, read: impl FnOnce(&Node<'a>) -> Option<T>) -> T {
         self.get(key).and_then(read).unwrap_or_default()
+    }
+
+    pub(super) fn remove(&mut self, keys: &[&str]) {
+        self.fields.retain(|(key, _)| !keys.contains(key));
     }
 
     pub(super) fn overlay(&mut self, other: Self) {

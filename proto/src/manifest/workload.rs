@@ -5,10 +5,25 @@ use std::collections::BTreeMap;
 use toml::de::DeValue;
 
 use super::reader::{Node, Table};
+use super::{build, routines};
 use crate::v1::{Monitor, Replicas, RolloutRules, Sleep, Workload};
 use crate::{name, units};
 
-const WORKLOAD_KEYS: [&str; 9] = ["image", "command", "args", "port", "env", "cpu", "memory", "directory", "init"];
+const WORKLOAD_KEYS: &[&str] = &[
+    "image",
+    "build",
+    "command",
+    "args",
+    "port",
+    "env",
+    "cpu",
+    "memory",
+    "directory",
+    "init",
+    "volumes",
+    "mounts",
+    "release_command",
+];
 const REPLICAS_KEYS: &[&str] = &["min", "max", "concurrency", "rps", "cpu", "memory", "down_after"];
 const SLEEP_KEYS: &[&str] = &["after", "stop_after", "reclaim_after", "waiting_page", "monitors"];
 const MONITOR_KEYS: &[&str] = &["path", "user_agent", "status", "body"];
@@ -34,8 +49,20 @@ pub(super) fn workload(table: &Table<'_>) -> Option<Workload> {
         memory_bytes: table.or_default("memory", size),
         directory: directory.map(|path| path.display().to_string()).unwrap_or_default(),
         no_init: table.get("init").and_then(Node::boolean) == Some(false),
+        build: table.get("build").map(build::read).map(Box::new),
+        volumes: routines::volumes(table).map(|(name, path, _)| (name, path)).collect(),
+        mounts: table.get("mounts").map(Node::items).unwrap_or_default().iter().filter_map(mount).collect(),
+        release_command: table.or_default("release_command", words),
         ..Workload::default()
     })
+}
+
+fn mount(node: &Node<'_>) -> Option<String> {
+    let text = node.string()?;
+    match text.trim().split_once(':').filter(|(source, _)| source.starts_with('.')) {
+        Some((source, rest)) => Some(format!("{}:{rest}", node.path(source)?.display())),
+        None => Some(text),
+    }
 }
 
 /// No shell splits it, so a lone string with spaces is most likely a slip.

@@ -1,14 +1,19 @@
 //! Apps that the cluster runs or discovers: containers on the real Docker engine, and processes.
 
 mod agent;
+mod builds;
 mod discovery;
+mod github;
 mod handover;
+mod jobs;
 mod logs;
 mod names;
 mod placement;
 mod ports;
 mod rollouts;
 mod sleep;
+mod snapshots;
+mod volumes;
 
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
@@ -19,7 +24,10 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 
 use crate::support::images::{self, Images};
-use crate::support::{Client, Cluster, Node, Protocol, eventually, get, route, skip};
+use crate::support::{Client, Cluster, Node, Protocol, Ran, eventually, get, route, run, skip};
+
+const WORKER: &str = "--role worker";
+const PASSPHRASE: &str = "a long recovery passphrase";
 
 /// A cluster that runs apps, and leaves none behind.
 pub(crate) struct Site {
@@ -63,6 +71,11 @@ impl Site {
     /// An image whose server says `tag`.
     pub(crate) fn image(&self, tag: &str) -> String {
         self.images.as_ref().unwrap().make(tag, &format!("SAY={tag}")).unwrap()
+    }
+
+    /// As `with_docker`, with a shell in its images.
+    async fn with_shell(flags: &str, joiners: &[&str]) -> Option<Self> {
+        Self::with_docker(flags, joiners).await.inspect(|site| site.images.as_ref().unwrap().add_shell().unwrap())
     }
 
     pub(crate) fn file(&self, name: &str) -> PathBuf {
@@ -134,6 +147,11 @@ impl Node {
         let reply = self.get(place).await;
         assert_eq!(reply.head.status, 200, "{reply:?}");
         reply.body
+    }
+
+    /// A command whose last argument is a script.
+    async fn script(&self, arguments: &str, script: &str) -> Ran {
+        run(self.command(&format!("{arguments} -- sh -c")).arg(script)).await
     }
 
     /// What `web.test` says, without the number of its start.

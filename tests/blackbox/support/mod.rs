@@ -2,7 +2,9 @@
 
 mod client;
 mod cluster;
+mod engine;
 mod front;
+mod github;
 #[path = "../../apps/images.rs"]
 pub(crate) mod images;
 mod knot;
@@ -27,7 +29,9 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::client::{Client, Reply, connect, listen, raw};
 pub(crate) use self::cluster::Cluster;
+pub(crate) use self::engine::{Engine, import_postgres};
 pub(crate) use self::front::Front;
+pub(crate) use self::github::{GitHub, Repository};
 pub(crate) use self::knot::Knot;
 pub(crate) use self::message::{Head, Protocol, Side, get, post};
 pub(crate) use self::name_server::name_server;
@@ -62,14 +66,23 @@ pub(crate) async fn soon<T>(what: &str, work: impl Future<Output = T>) -> T {
 }
 
 /// Looks until what it sees is `wanted`, and returns that. A timeout shows the last thing seen.
-pub(crate) async fn eventually<T: Debug>(mut look: impl AsyncFnMut() -> T, wanted: impl Fn(&T) -> bool) -> T {
+pub(crate) async fn eventually<T: Debug>(look: impl AsyncFnMut() -> T, wanted: impl Fn(&T) -> bool) -> T {
+    within(PATIENCE, look, wanted).await
+}
+
+/// Likewise, for what takes many steps.
+pub(crate) async fn within<T: Debug>(
+    patience: Duration,
+    mut look: impl AsyncFnMut() -> T,
+    wanted: impl Fn(&T) -> bool,
+) -> T {
     let started = Instant::now();
     loop {
         let seen = look().await;
         if wanted(&seen) {
             return seen;
         }
-        assert!(started.elapsed() < PATIENCE, "timed out; last seen: {seen:?}");
+        assert!(started.elapsed() < patience, "timed out; last seen: {seen:?}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

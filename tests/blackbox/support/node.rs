@@ -94,6 +94,13 @@ impl Ran {
         serde_json::from_str(&self.succeeded()).unwrap()
     }
 
+    /// Exit status 1, and each of `parts` on stderr, after whatever progress it has shown.
+    #[track_caller]
+    pub(crate) fn failed(self, parts: &[&str]) {
+        assert_eq!(self.code, Some(1), "{self:?}");
+        parts.iter().for_each(|part| assert_contains(&self.stderr, part));
+    }
+
     /// Exit status 1, and one line on stderr that holds each of `parts`.
     #[track_caller]
     pub(crate) fn refused(self, parts: &[&str]) {

@@ -111,6 +111,8 @@ async fn stock(node: &Node) -> Value {
     node.feed("secrets set cart-key --project shop", "x").await.succeeded();
     node.feed("registries add cart.test -u u --project shop", "x").await.succeeded();
     node.zctl("alerts rules add cart-slow --metric p99 --above 1 --project shop").await.succeeded();
+    node.zctl("volumes add cart-data --project shop").await.succeeded();
+    node.zctl("github add acme/cart --project shop").await.succeeded();
     token(node, "shop-ci --project shop --role viewer").await;
     node.secure_client(H1, "shop.test").await.fetch(crate::support::get("shop.test", "/")).await;
     revision
@@ -199,7 +201,7 @@ async fn every_method_answers_every_caller_as_the_table_says() {
                 if *who == Who::Shop(3)
                     && rule.contains("listing")
                     && short.starts_with(['L', 'G'])
-                    && short != "ListPorts"
+                    && !["ListPorts", "ListJobs"].contains(&short)
                 {
                     assert!(said.contains("shop"), "{name} hides the shop from its owner: {said}");
                 }

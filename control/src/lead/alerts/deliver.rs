@@ -1,6 +1,5 @@
 //! Sends one notice: to a webhook, signed as Standard Webhooks has it, to Slack, or by e-mail.
 
-use std::error::Error;
 use std::net::SocketAddr;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -61,12 +60,10 @@ impl Leader {
                 notice.post(&channel, url, &addresses).await
             }
         };
-        timeout(PATIENCE, sent).await.map_err(|_| "it did not answer in time")?.map_err(|error| {
-            std::iter::successors(Some(&*error as &dyn Error), |error| (*error).source())
-                .last()
-                .map(ToString::to_string)
-                .unwrap_or_default()
-        })
+        timeout(PATIENCE, sent)
+            .await
+            .map_err(|_| "it did not answer in time")?
+            .map_err(|error| outbound::root_cause(&*error))
     }
 }
 
@@ -98,15 +95,7 @@ impl Notice<'_> {
             let data = json!({ "status": status, "rule": rule, "subject": subject, "message": message, "project": project, "environment": environment, "cluster": cluster });
             json!({ "type": r#type, "timestamp": self.time(), "data": data })
         };
-        // Neither a proxy nor a redirect may lead past the addresses that were judged.
-        let mut client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        if url.scheme() == "http" {
-            client = client.tls_certs_only([]);
-        }
-        let client = client
-            .resolve_to_addrs(&channel.host, addresses)
-            .user_agent(format!("zarpa/{}", crate::VERSION))
-            .build()?;
+        let client = outbound::client(&url, addresses)?;
         let (mut request, body) = (client.post(url).header("content-type", "application/json"), body.to_string());
         if let Some(key) = signing_key(Hidden::text(&channel.secret)) {
             let (id, time) = (&self.id, now_ms() / 1000);

@@ -82,6 +82,10 @@ impl Watch {
                 .filter(|it| !it.failure.is_empty())
                 .map(|it| sign(BACKUP_FAILED, "backups", &it.failure)),
         );
+        signs.add(state.volumes().filter(|it| !it.failure.is_empty()).map(|it| {
+            let alert = sign(BACKUP_FAILED, &it.key().to_string(), &it.failure);
+            Alert { project: it.project.clone(), environment: it.environment.clone(), ..alert }
+        }));
 
         let is_fresh = |(at, known, _): &(Instant, _, _)| {
             at.elapsed() < if *known == mark { CERTIFICATES_EVERY } else { SLOW_EVERY }

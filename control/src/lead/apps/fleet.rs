@@ -1,10 +1,11 @@
 //! The nodes as the leader knows them now, and the choice of one for an instance.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use zarpa_proto::key::Key;
 use zarpa_proto::units::format_size;
-use zarpa_proto::v1::{AgentReport, App, Deployment, Found, Instance, InstanceReport, Node, Pin, Workload};
+use zarpa_proto::v1::{AgentReport, App, Deployment, Found, Instance, InstanceReport, Node, Pin, Volume, Workload};
 
 use crate::state::State;
 
@@ -28,7 +29,14 @@ pub(super) struct Member {
     claims: BTreeMap<(String, u64), [u64; 3]>,
 }
 
-pub(super) struct Fleet(BTreeMap<String, Member>);
+pub(super) struct Fleet {
+    members: BTreeMap<String, Member>,
+    state: State,
+    /// The volumes that a command is at work on. Nothing may mount them.
+    held: HashSet<Key>,
+    /// Those that have been given a writer since `state`.
+    pub(super) taken: HashSet<Key>,
+}
 
 /// One more instance of a release, which may not exist yet.
 #[derive(Clone, Copy)]
@@ -73,9 +81,11 @@ impl Member {
     }
 
     /// Why it can't take one more.
-    fn refusal(&self, need: Need<'_>, is_alone: bool) -> Option<String> {
+    fn refusal(&self, need: Need<'_>, is_alone: bool, home: Option<&Volume>) -> Option<String> {
         let Need { app, release, workload, pin } = need;
-        if let Some(objection) = self.objection(app) {
+        if let Some(volume) = home.filter(|it| it.node != self.node.name) {
+            return Some(format!("does not have volume {}", volume.name));
+        } else if let Some(objection) = self.objection(app) {
             return Some(objection);
         }
         let Some(agent) = self.agent() else { return Some("has not been heard from".to_owned()) };
@@ -87,7 +97,7 @@ impl Member {
         let (cpu, memory) =
             (u64::from(agent.cpu_millis).saturating_sub(cpu), agent.memory_bytes.saturating_sub(memory));
         Some(match pin {
-            _ if self.node.cordoned => "is cordoned".to_owned(),
+            _ if self.node.cordoned && home.is_none() => "is cordoned".to_owned(),
             _ if workload.is_command() && !agent.commands => "runs without --allow-commands".to_owned(),
             _ if !workload.is_command() && !agent.docker => "has no Docker engine".to_owned(),
             _ if self.node.address.is_empty() && !is_alone && workload.port != Some(0) => {
@@ -107,11 +117,12 @@ impl Member {
 }
 
 impl Fleet {
-    pub(super) fn new(state: &State, heard: impl Fn(&Node) -> Heard) -> Self {
+    pub(super) fn new(state: &State, held: HashSet<Key>, heard: impl Fn(&Node) -> Heard) -> Self {
         let member = |node: &Node| {
             (node.name.clone(), Member { node: node.clone(), heard: heard(node), claims: BTreeMap::new() })
         };
-        let mut fleet = Self(state.nodes().map(member).collect());
+        let mut fleet =
+            Self { members: state.nodes().map(member).collect(), state: state.clone(), held, taken: HashSet::new() };
         for deployment in state.deployments() {
             let key = deployment.app_key();
             for instance in deployment.instances.iter().filter(|it| it.duty().is_active()) {
@@ -126,7 +137,7 @@ impl Fleet {
 
     /// An app that sleeps claims nothing: many more of them fit than could all be awake.
     pub(super) fn claim(&mut self, node: &str, Need { app, release, workload, .. }: Need<'_>) {
-        let Some(member) = self.0.get_mut(node) else { return };
+        let Some(member) = self.members.get_mut(node) else { return };
         let (claim, is_awake) = (
             member.claims.entry((app.key().as_str().to_owned(), release)).or_default(),
             u64::from(app.sleep.is_none()),
@@ -139,7 +150,7 @@ impl Fleet {
     }
 
     pub(super) fn get(&self, node: &str) -> Option<&Member> {
-        self.0.get(node)
+        self.members.get(node)
     }
 
     pub(super) fn is_live(&self, node: &str) -> bool {
@@ -150,23 +161,52 @@ impl Fleet {
         self.get(node).is_none_or(|it| it.heard.is_dead)
     }
 
+    /// One with volumes stays where they are, whatever becomes of its node.
     pub(super) fn may_stay(&self, instance: &Instance, app: &App) -> bool {
-        self.get(&instance.node).is_some_and(|it| it.objection(app).is_none())
+        self.get(&instance.node).is_some_and(|it| !instance.volumes.is_empty() || it.objection(app).is_none())
+    }
+
+    pub(super) fn is_held(&self, volume: &Volume) -> bool {
+        volume.awaits_restore || self.held.contains(&volume.key())
+    }
+
+    pub(super) fn volumes(&self, Need { app, workload, .. }: Need<'_>) -> Result<Vec<Volume>, String> {
+        let find = |name: &String| {
+            let found = self.state.volume(&Key::volume(&app.project, &app.environment, name));
+            found.cloned().ok_or_else(|| format!("its volume {name} has been removed"))
+        };
+        workload.volumes.keys().map(find).collect()
+    }
+
+    /// One of its volumes that is on a node, if any is. They must all be on the same.
+    fn home(&self, need: Need<'_>) -> Result<Option<Volume>, String> {
+        let placed: Vec<_> = self.volumes(need)?.into_iter().filter(|it| !it.node.is_empty()).collect();
+        if let Some(Volume { name, failure, .. }) = placed.iter().find(|it| it.awaits_restore && !it.failure.is_empty())
+        {
+            return Err(format!("its volume {name} can't be restored: {failure}"));
+        }
+        match placed.iter().find(|it| it.node != placed[0].node) {
+            Some(apart) => Err(format!(
+                "its volumes {} and {} are on different nodes: `zctl volumes move` brings them together",
+                placed[0].name, apart.name
+            )),
+            None => Ok(placed.into_iter().next()),
+        }
     }
 
     /// Whether some node may yet turn out to fit.
     pub(super) fn is_uncertain(&self) -> bool {
-        self.0.values().any(|it| !it.heard.is_dead && it.agent().is_none())
+        self.members.values().any(|it| !it.heard.is_dead && it.agent().is_none())
     }
 
     /// Whether some live node has yet to say if it has an engine.
     pub(super) fn is_looking(&self) -> bool {
-        self.0.values().any(|it| it.heard.is_live && it.agent().is_none())
+        self.members.values().any(|it| it.heard.is_live && it.agent().is_none())
     }
 
     /// Whether every live edge serves `revision`.
     pub(super) fn all_serve(&self, revision: u64) -> bool {
-        self.0.values().all(|it| !it.heard.is_live || it.heard.revision >= revision)
+        self.members.values().all(|it| !it.heard.is_live || it.heard.revision >= revision)
     }
 
     /// The last that its node said of it, however long ago.
@@ -181,13 +221,13 @@ impl Fleet {
     }
 
     pub(super) fn found(&self) -> impl Iterator<Item = (&str, &Found)> {
-        self.0.iter().flat_map(|(name, member)| {
+        self.members.iter().flat_map(|(name, member)| {
             member.agent().into_iter().flat_map(|agent| &agent.found).map(|found| (name.as_str(), found))
         })
     }
 
     pub(super) fn unlisted(&self) -> impl Iterator<Item = &str> {
-        self.0
+        self.members
             .iter()
             .filter(|(_, member)| member.agent().is_none_or(|agent| !agent.docker))
             .map(|(name, _)| name.as_str())
@@ -196,10 +236,13 @@ impl Fleet {
     /// The nodes that could take it, the best first: by the fewest of its own in the region, then on the
     /// node, and then by the fewest of any app. An error says why each can't.
     pub(super) fn candidates(&self, need: Need<'_>, deployment: &Deployment) -> Result<Vec<&Member>, String> {
-        let (mut fitting, mut refusals) = (Vec::new(), Vec::new());
-        for member in self.0.values() {
-            match member.refusal(need, self.0.len() == 1) {
+        let (mut fitting, mut refusals, home) = (Vec::new(), Vec::new(), self.home(need)?);
+        for member in self.members.values() {
+            match member.refusal(need, self.members.len() == 1, home.as_ref()) {
                 None => fitting.push(member),
+                Some(why) if home.as_ref().is_some_and(|it| it.node == member.node.name) => {
+                    return Err(format!("its volumes are on {}, which {why}", member.node.name));
+                }
                 Some(why) => refusals.push(format!("{} {why}", member.node.name)),
             }
         }

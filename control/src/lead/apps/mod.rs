@@ -1,16 +1,19 @@
 //! Decides where apps run, and rolls their releases out.
 //!
-//! `reconcile` and `rollout` are plain functions of the state, of what the nodes have said (`fleet`) and
+//! `reconcile`, `rollout`, `writer` and `jobs` are plain functions of the state, of what the nodes have said (`fleet`) and
 //! of the time. This file runs them whenever one of those has changed, and commits what they decide.
 
 mod autoscale;
 mod errands;
 mod fleet;
+mod jobs;
 mod reconcile;
 mod registries;
 mod resolve;
 mod rollout;
+mod runs;
 mod survey;
+mod writer;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -98,7 +101,7 @@ async fn run(leader: Arc<Leader>) {
 
 impl Leader {
     fn fleet(&self, state: &State) -> Fleet {
-        Fleet::new(state, |node| self.heard_from(node.id))
+        Fleet::new(state, self.held_volumes(), |node| self.heard_from(node.id))
     }
 
     /// Most passes change nothing, so each is first made without a transaction.

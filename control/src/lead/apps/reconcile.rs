@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{App, Condition, Deployment, Duty, Instance, Node, Pin, Release, RolloutRules};
+use zarpa_proto::v1::{App, Condition, Deployment, Duty, Instance, Node, Pin, Release, RolloutRules, Run, Volume};
 
 use super::fleet::{Fleet, Need};
 use crate::state::State;
@@ -12,6 +12,7 @@ use crate::state::State;
 /// For the live edges to take an instance out of their routes.
 pub(super) const EDGE_PATIENCE_MS: u64 = 10_000;
 const RELEASES_KEPT: usize = 20;
+const RUNS_KEPT: usize = 100;
 
 pub(super) struct Planner<'a> {
     pub(super) state: &'a State,
@@ -22,6 +23,9 @@ pub(super) struct Planner<'a> {
     pub(super) deployment: Deployment,
     pub(super) now: u64,
     pub(super) new_release: Option<Release>,
+    /// The runs that have ended in this plan, and the volumes that it has changed.
+    pub(super) ended: Vec<Run>,
+    pub(super) volumes: Vec<Volume>,
     pub(super) events: Vec<(&'static str, String)>,
     /// The nodes to ask what the rollout's image stands for, if that is still to be found out.
     pub(super) needs_pin: Option<Vec<Node>>,
@@ -52,6 +56,8 @@ impl<'a> Planner<'a> {
             deployment: deployment.clone(),
             now,
             new_release: None,
+            ended: Vec::new(),
+            volumes: Vec::new(),
             events: Vec::new(),
             needs_pin: None,
         }
@@ -60,6 +66,8 @@ impl<'a> Planner<'a> {
     /// `target` is the autoscaler's word, and `pin` what has been found out about the rollout's image.
     pub(super) fn run(&mut self, target: Option<u32>, pin: Option<Result<(Pin, String), String>>) {
         self.clear_away();
+        self.settle_writer();
+        self.run_jobs();
         if let Some(app) = self.app.filter(|app| !app.discovered) {
             if let Some(target) = target.filter(|target| *target != self.deployment.replicas(app)) {
                 self.events
@@ -74,10 +82,10 @@ impl<'a> Planner<'a> {
 
     /// `None` if nothing has changed.
     pub(super) fn finish(self, before: &Deployment) -> Option<Planned> {
-        let Self { state, key, mut deployment, new_release, mut events, .. } = self;
-        if deployment.deleting && deployment.instances.is_empty() {
-            let removed =
-                state.releases(&key).map(|it| key.release(it.number)).chain([key.as_kind(Key::DEPLOYMENTS)]).collect();
+        let Self { state, key, mut deployment, new_release, ended, volumes, mut events, .. } = self;
+        if deployment.deleting && deployment.instances.is_empty() && deployment.runs.is_empty() {
+            let own = state.releases(&key).map(|it| key.release(it.number)).chain(state.runs(&key).map(Run::key));
+            let removed = own.chain([key.as_kind(Key::DEPLOYMENTS)]).collect();
             events.push(("app.removed", "its last instance has gone".to_owned()));
             return Some(Planned { deployment, put: Vec::new(), removed, events });
         } else if deployment == *before {
@@ -87,13 +95,18 @@ impl<'a> Planner<'a> {
         let is_used = |number| {
             [deployment.current, deployment.previous, rolling].contains(&number)
                 || deployment.instances.iter().any(|it| it.release == number)
+                || deployment.runs.iter().any(|it| it.release == number)
         };
         let excess = state.releases(&key).count().saturating_sub(RELEASES_KEPT);
         let old: Vec<_> =
             state.releases(&key).take(excess).map(|it| it.number).filter(|number| !is_used(*number)).collect();
         deployment.failed_releases.retain(|number| !old.contains(number));
-        let put = new_release.map(Kind::Release).into_iter().chain([Kind::Deployment(deployment.clone())]).collect();
-        Some(Planned { deployment, put, removed: old.into_iter().map(|number| key.release(number)).collect(), events })
+        let forgotten = state.runs(&key).take((state.runs(&key).count() + ended.len()).saturating_sub(RUNS_KEPT));
+        let removed = old.into_iter().map(|number| key.release(number)).chain(forgotten.map(Run::key)).collect();
+        let mut put = vec![Kind::Deployment(deployment.clone())];
+        put.extend(new_release.map(Kind::Release));
+        put.extend(ended.into_iter().map(|run| Kind::Run(run.into())).chain(volumes.into_iter().map(Kind::Volume)));
+        Some(Planned { deployment, put, removed, events })
     }
 
     /// The one that this plan will be committed as.
@@ -130,8 +143,9 @@ impl<'a> Planner<'a> {
     /// Moves the instances that are on their way out one step further.
     fn clear_away(&mut self) {
         for it in self.instances(|it| !it.duty().is_active()) {
-            let may_stand_by =
-                self.app.is_some_and(|app| self.fleet.may_stay(&it, app)) && it.release == self.deployment.previous;
+            let may_stand_by = self.app.is_some_and(|app| self.fleet.may_stay(&it, app))
+                && it.release == self.deployment.previous
+                && it.volumes.is_empty();
             match it.duty() {
                 Duty::Draining if self.fleet.all_serve(it.revision) || self.now >= it.until_ms => {
                     self.assign(it.id, if it.keep && may_stand_by { Duty::Standby } else { Duty::Leaving });
@@ -140,9 +154,12 @@ impl<'a> Planner<'a> {
                 _ => {}
             }
         }
-        // A node that comes back removes what it no longer has. Only a deletion waits for that.
+        // A node that comes back removes what it no longer has. Only a deletion waits for that, and a volume's next writer.
         let (fleet, is_deleting) = (&*self.fleet, self.deployment.deleting);
-        let is_lost = |it: &Instance| fleet.get(&it.node).is_none() || (fleet.is_dead(&it.node) && !is_deleting);
+        let writers = self.instances(|it| self.mounted_by(it).next().is_some());
+        let is_lost = |it: &Instance| {
+            fleet.get(&it.node).is_none() || (fleet.is_dead(&it.node) && !is_deleting && !writers.contains(it))
+        };
         let is_gone =
             |it: &Instance| fleet.report(it).is_some_and(|it| it.condition() == Condition::Gone) || is_lost(it);
         self.deployment.instances.retain(|it| it.duty() != Duty::Leaving || !is_gone(it));
@@ -160,6 +177,9 @@ impl<'a> Planner<'a> {
 
     fn keep_serving(&mut self, app: &App) {
         let Some(release) = self.state.release(&self.key, self.deployment.current) else { return };
+        if release.has_volumes() && self.is_trying_a_writer() {
+            return;
+        }
         let wanted = self.deployment.replicas(app) as usize;
         // What can't be placed shows in the listing.
         let _ = self.fill(app, release, wanted);
@@ -182,9 +202,19 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// A new instance, on the best node for it.
+    pub(super) fn place(&self, need: Need<'_>) -> Result<Instance, String> {
+        let node = self.fleet.candidates(need, &self.deployment)?[0].node.name.clone();
+        let (id, revision, protocol) = (fastrand::u64(1..), self.revision(), need.workload.protocol);
+        Ok(Instance { id, node, release: need.release, revision, protocol, ..Instance::default() })
+    }
+
     /// Gives `release` this many instances on nodes where they may stay. An error says why it has fewer.
     pub(super) fn fill(&mut self, app: &App, release: &Release, wanted: usize) -> Result<(), String> {
         let need = Need::of(app, release).ok_or("the release is incomplete")?;
+        if release.has_volumes() {
+            return self.fill_writer(need, wanted > 0);
+        }
         let own = self.instances(|it| it.release == release.number && it.duty().is_active());
         let (mut staying, moving): (Vec<_>, Vec<_>) = own.into_iter().partition(|it| self.fleet.may_stay(it, app));
         moving.iter().filter(|it| it.duty() != Duty::Serving).for_each(|it| self.retire(it));
@@ -211,17 +241,8 @@ impl<'a> Planner<'a> {
                     spare.node
                 }
                 None => {
-                    let node = self.fleet.candidates(need, &self.deployment)?[0].node.name.clone();
-                    let (id, revision, protocol) = (fastrand::u64(1..), self.revision(), need.workload.protocol);
-                    self.deployment.instances.push(Instance {
-                        id,
-                        node: node.clone(),
-                        release: release.number,
-                        revision,
-                        protocol,
-                        ..Instance::default()
-                    });
-                    node
+                    let instance = self.place(need)?;
+                    self.deployment.instances.push_mut(instance).node.clone()
                 }
             };
             self.fleet.claim(&node, need);

@@ -14,7 +14,7 @@ use crate::lead::{Leader, Order};
 const MAX_LOGIN: usize = 16 << 10;
 
 impl Leader {
-    pub(super) fn login(&self, project: &str, host: &str) -> Result<Option<Registry>, Status> {
+    pub(in crate::lead) fn login(&self, project: &str, host: &str) -> Result<Option<Registry>, Status> {
         let opened = self.open(&self.core().applied.state(), &Key::registry(project, host))?;
 
         Ok(if let Some(Kind::Registry(registry)) = opened { Some(registry) } else { None })

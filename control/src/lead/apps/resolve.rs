@@ -1,4 +1,4 @@
-//! Finds what a rollout's image stands for, by asking the nodes that could run it.
+//! Finds what a rollout's image stands for, by asking the nodes that could run it, or has it built.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 use zarpa_proto::image;
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::errand::Kind;
@@ -21,21 +22,23 @@ const PULL_PATIENCE: Duration = Duration::from_secs(590);
 /// A pin, with anything that the user should know about it.
 type Resolved = Result<(Pin, String), String>;
 
-/// An app, a rollout and its image. An app that is made anew numbers its rollouts anew.
-type Question = (Key, u64, String);
+/// An app, and its rollout's number and deadline. An app that is made anew numbers its rollouts anew.
+type Question = (Key, u64, u64);
 
-/// `None` while the nodes are being asked.
+/// The work on a question, which ends if the rollout does, and its answer once that is done.
+type Inquiry = (AbortOnDropHandle<Option<()>>, Option<Resolved>);
+
 #[derive(Default)]
-pub(super) struct Resolutions(Mutex<HashMap<Question, Option<Resolved>>>);
+pub(super) struct Resolutions(Mutex<HashMap<Question, Inquiry>>);
 
 fn key_of(deployment: &Deployment) -> Option<Question> {
-    let rollout = deployment.under_way().filter(|it| it.phase() == Phase::Resolving)?;
-    Some((deployment.app_key(), rollout.number, rollout.workload.as_ref()?.image.clone()))
+    let rollout = deployment.under_way().filter(|it| it.phase() == Phase::Resolving && it.deadline_ms > 0)?;
+    Some((deployment.app_key(), rollout.number, rollout.deadline_ms))
 }
 
 impl Resolutions {
     pub(super) fn of(&self, deployment: &Deployment) -> Option<Resolved> {
-        self.0.lock().get(&key_of(deployment)?)?.clone()
+        self.0.lock().get(&key_of(deployment)?)?.1.clone()
     }
 
     pub(super) fn forget_all_but(&self, state: &State) {
@@ -46,17 +49,20 @@ impl Resolutions {
 impl Leader {
     /// Begins, unless it has begun.
     pub(super) fn resolve(self: &Arc<Self>, deployment: &Deployment, nodes: &[Node]) {
-        let Some(key) = key_of(deployment).filter(|key| !self.apps.resolutions.0.lock().contains_key(key)) else {
-            return;
-        };
-        self.apps.resolutions.0.lock().insert(key.clone(), None);
-
-        let (leader, project, nodes) = (self.clone(), deployment.project.clone(), nodes.to_vec());
-        self.spawn(async move {
-            let resolved = leader.pin(&project, &key.2, &nodes).await;
-            leader.apps.resolutions.0.lock().entry(key).and_modify(|it| *it = Some(resolved));
+        let mut all = self.apps.resolutions.0.lock();
+        let Some(key) = key_of(deployment).filter(|key| !all.contains_key(key)) else { return };
+        let (leader, deployment, nodes, question) = (self.clone(), deployment.clone(), nodes.to_vec(), key.clone());
+        let work = async move {
+            let workload = deployment.rollout.as_ref().and_then(|it| it.workload.clone()).unwrap_or_default();
+            let resolved = match workload.build {
+                Some(build) => leader.build(&deployment, *build, &nodes).await.map(|pin| (pin, String::new())),
+                None => leader.pin(&deployment.project, &workload.image, &nodes).await,
+            };
+            leader.apps.resolutions.0.lock().entry(question).and_modify(|it| it.1 = Some(resolved));
             leader.apps.stir();
-        });
+        };
+        let work = tokio::spawn(self.ended.clone().run_until_cancelled_owned(work));
+        all.insert(key, (AbortOnDropHandle::new(work), None));
     }
 
     /// An image that was made on an engine is not looked for in any registry.

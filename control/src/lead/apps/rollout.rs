@@ -1,14 +1,17 @@
-//! A rollout's phases: resolve the image, start the new set, perhaps try it as a canary, switch, and drain.
+//! A rollout's phases: resolve or build the image, run the release command, start the new set, perhaps try it as a canary, switch, and drain.
 //!
 //! All that it knows is in the deployment, so any leader carries it on.
 
-use zarpa_proto::v1::{App, Condition, Duty, Instance, Phase, Pin, Release, Rollout};
+use zarpa_proto::v1::{App, Condition, Duty, Instance, Job, Phase, Pin, Release, Rollout, Run, RunState, Workload};
 
 use super::fleet::Need;
+use super::jobs::new_run;
 use super::reconcile::{EDGE_PATIENCE_MS, Planner};
 
 /// An image may have to be pulled, once to resolve it and again on each node.
 const PULL_MS: u64 = 600_000;
+const BUILD_MS: u64 = 3_600_000;
+const RELEASE_COMMAND_MS: u64 = 1_800_000;
 /// A canary that nobody promotes is given up.
 const CANARY_MS: u64 = 86_400_000;
 /// For an instance that outlasts its drain to be stopped.
@@ -24,11 +27,16 @@ impl Planner<'_> {
         self.resume_if_placeable(app);
         let Some(mut rollout) = self.deployment.under_way().cloned() else { return };
         if rollout.deadline_ms == 0 {
-            rollout.deadline_ms = self.now + PULL_MS;
+            let workload = rollout.workload.clone().unwrap_or_default();
+            rollout.deadline_ms = self.now + if workload.build.is_some() { BUILD_MS } else { PULL_MS };
+            if workload.build.is_some() || !workload.release_command.is_empty() {
+                rollout.task = Run::task_from(fastrand::u64(..));
+            }
             self.events.push(("rollout.started", format!("rollout {}", rollout.number)));
         }
         let advanced = match rollout.phase() {
             Phase::Resolving => self.resolve(app, &mut rollout, pin),
+            Phase::Releasing => self.release(app, &mut rollout),
             Phase::Starting | Phase::Canary => self.start(app, &mut rollout),
             _ => {
                 self.drain(&mut rollout);
@@ -56,7 +64,8 @@ impl Planner<'_> {
         let own = self.deployment.instances.iter().filter(|it| it.release == rollout.release);
         let said = own.filter_map(|it| self.fleet.last_word(it)).map(|it| it.reason.as_str()).find(|it| !it.is_empty());
         match rollout.phase() {
-            Phase::Resolving => "its image could not be resolved in time".to_owned(),
+            Phase::Resolving => "its image could not be resolved or built in time".to_owned(),
+            Phase::Releasing => "its release command did not end in time".to_owned(),
             Phase::Canary => "the canary was not promoted within a day".to_owned(),
             _ => format!("it did not start in time: {}", said.unwrap_or("its node says nothing of it")),
         }
@@ -89,8 +98,8 @@ impl Planner<'_> {
         if rollout.release == 0 {
             let (workload, current) =
                 (rollout.workload.clone().unwrap_or_default(), self.state.release(&self.key, self.deployment.current));
-            let known = current
-                .filter(|it| !rollout.resolve && it.workload.as_ref().is_some_and(|it| it.image == workload.image));
+            let is_alike = |it: &Workload| (&it.image, &it.build) == (&workload.image, &workload.build);
+            let known = current.filter(|it| !rollout.resolve && it.workload.as_deref().is_some_and(is_alike));
             let pin = match (known.and_then(|it| it.pin.clone()), found) {
                 _ if workload.is_command() => None,
                 (Some(pin), _) => Some(pin),
@@ -108,7 +117,7 @@ impl Planner<'_> {
                     return Ok(());
                 }
             };
-            let image = |pin: &Option<Box<Pin>>| pin.as_ref().map(|pin| pin.image.clone());
+            let image = |pin: &Option<Box<Pin>>| pin.as_ref().map(|pin| (pin.image.clone(), pin.commit.clone()));
             if !rollout.force
                 && current.is_some_and(|it| it.workload.as_deref() == Some(&workload) && image(&it.pin) == image(&pin))
             {
@@ -118,7 +127,8 @@ impl Planner<'_> {
                 return Ok(());
             }
             self.deployment.last_release += 1;
-            rollout.release = self.deployment.last_release;
+            (rollout.release, rollout.awaits_command) =
+                (self.deployment.last_release, !workload.release_command.is_empty());
             self.new_release = Some(Release {
                 project: app.project.clone(),
                 environment: app.environment.clone(),
@@ -130,8 +140,49 @@ impl Planner<'_> {
                 actor: rollout.actor.clone(),
             });
         }
+        if rollout.awaits_command {
+            rollout.set_phase(Phase::Releasing);
+            rollout.deadline_ms = self.now + BUILD_MS + RELEASE_COMMAND_MS;
+            return Ok(());
+        }
         self.enter_starting(rollout);
         self.start(app, rollout)
+    }
+
+    /// It waits for the rollouts beside it that have no release command: a migration needs its database.
+    fn release(&mut self, app: &App, rollout: &mut Rollout) -> Result<(), Halt> {
+        if let Some(run) = self.ended.iter().find(|run| run.rollout == rollout.number) {
+            if run.state() != RunState::Succeeded {
+                return Err(Halt::Failed(format!("its release command did not succeed: {}", run.reason)));
+            }
+            rollout.awaits_command = false;
+            self.enter_starting(rollout);
+            return self.start(app, rollout);
+        }
+        let mut beside = self
+            .state
+            .apps_of(&app.project, &app.environment)
+            .filter_map(|it| self.state.deployment(&it.key())?.under_way());
+        let is_awaited = |it: &Rollout| {
+            matches!(it.phase(), Phase::Resolving | Phase::Starting)
+                && it.workload.as_ref().is_some_and(|it| it.release_command.is_empty())
+        };
+        if self.deployment.runs.iter().any(|run| run.rollout == rollout.number) || beside.any(is_awaited) {
+            return Ok(());
+        }
+        // Nothing is migrated for a release that could not run.
+        if let Some(need) = self.state.release(&self.key, rollout.release).and_then(|it| Need::of(app, it)) {
+            self.fleet.candidates(need, &self.deployment).map_err(Halt::Unplaceable)?;
+            let job = Job {
+                command: need.workload.release_command.clone(),
+                timeout_ms: RELEASE_COMMAND_MS,
+                ..Job::default()
+            };
+            let run = new_run(&mut self.deployment, Run::RELEASE_COMMAND, job, self.now);
+            let Rollout { release, number, task, actor, .. } = rollout.clone();
+            self.deployment.runs.push(Run { release, rollout: number, task, actor, ..run });
+        }
+        Ok(())
     }
 
     fn enter_starting(&self, rollout: &mut Rollout) {

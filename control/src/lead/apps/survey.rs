@@ -27,11 +27,12 @@ impl Survey {
             agent: Some(control.local.reports().borrow().clone().into()),
             ..Heard::default()
         };
-        let fleet = Fleet::new(&state, |node| match &leader {
-            Some(leader) => leader.heard_from(node.id),
-            None if node.id == control.node().id => own(),
-            None => Heard::default(),
-        });
+        let fleet =
+            Fleet::new(&state, leader.as_ref().map(|it| it.held_volumes()).unwrap_or_default(), |node| match &leader {
+                Some(leader) => leader.heard_from(node.id),
+                None if node.id == control.node().id => own(),
+                None => Heard::default(),
+            });
         let complaints = leader.as_ref().map(|leader| leader.apps.complaints.lock().clone()).unwrap_or_default();
         Self { state, complaints, fleet, leads: leader.is_some() }
     }

@@ -1,6 +1,7 @@
 //! Writes stored objects as a manifest that applies again without a change.
 
 mod policy;
+mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -11,7 +12,7 @@ use toml::{Table, Value};
 use crate::name::RESERVED_OWNERS;
 use crate::units::format_duration;
 use crate::v1::route::Action;
-use crate::v1::{App, Manifest, Monitor, Protocol, Route, TlsMode};
+use crate::v1::{App, Manifest, Protocol, Route, TlsMode};
 
 /// Where one manifest owns everything, the result takes its name; otherwise each object names its owner.
 pub fn export(manifest: &Manifest) -> String {
@@ -47,55 +48,6 @@ fn duration(ms: u64) -> String {
     format_duration(Duration::from_millis(ms))
 }
 
-fn running_fields(app: &App) -> Fields {
-    let it = app.workload.as_deref().cloned().unwrap_or_default();
-    let mut env: Table = it.env.into_iter().map(|(name, value)| (name, value.into())).collect();
-    env.extend(it.secrets.into_iter().map(|(name, secret)| (name, Fields::default().with("secret", secret).0.into())));
-    let replicas = app.replicas.as_ref().map(|it| {
-        let bounds = Fields::default().with("min", it.min).with("max", it.max);
-        let targets = [("concurrency", it.concurrency), ("rps", it.rps), ("cpu", it.cpu), ("memory", it.memory)];
-        targets
-            .into_iter()
-            .fold(bounds, |fields, (key, target)| fields.when(target > 0, key, target))
-            .time("down_after", it.down_after_ms)
-    });
-    let sleep = app.sleep.as_ref().map(|it| {
-        let monitor = |it: &Monitor| {
-            Fields::default()
-                .text("path", &it.path)
-                .text("user_agent", &it.user_agent)
-                .with("status", it.status)
-                .text("body", &it.body)
-                .0
-        };
-        Fields::default()
-            .time("after", it.after_ms)
-            .time("stop_after", it.stop_after_ms)
-            .time("reclaim_after", it.reclaim_after_ms)
-            .when(it.waiting_page, "waiting_page", true)
-            .when(!it.monitors.is_empty(), "monitors", it.monitors.iter().map(monitor).collect::<Vec<_>>())
-    });
-    let rollout = app
-        .rollout
-        .as_ref()
-        .map(|it| Fields::default().time("timeout", it.timeout_ms).time("drain", it.drain_ms).time("keep", it.keep_ms));
-    Fields::default()
-        .text("image", &it.image)
-        .list("command", &it.command)
-        .when(app.discovered, "discovered", true)
-        .list("args", &it.args)
-        .text("directory", &it.directory)
-        .when(it.port.is_some(), "port", it.port.filter(|port| *port > 0).map_or(Value::from(false), Value::from))
-        .when(!env.is_empty(), "env", env)
-        .when(it.cpu_millis > 0, "cpu", f64::from(it.cpu_millis) / 1000.0)
-        .when(it.memory_bytes > 0, "memory", exact_size(it.memory_bytes))
-        .when(it.no_init, "init", false)
-        .when(!app.placement.is_empty(), "placement", app.placement.clone())
-        .table("replicas", replicas)
-        .table("sleep", sleep)
-        .table("rollout", rollout)
-}
-
 fn exact_size(bytes: u64) -> String {
     let (size, unit) = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1_000_000, "MB")]
         .into_iter()
@@ -122,7 +74,7 @@ fn app_fields(app: &App) -> Fields {
         .files
         .as_ref()
         .map(|it| Fields::default().text("root", &it.root).text("index", &it.index).text("fallback", &it.fallback));
-    running_fields(app)
+    workload::fields(app)
         .table("files", files)
         .list("upstreams", &app.upstreams)
         .text("node", &app.node)

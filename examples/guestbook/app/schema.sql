@@ -1,0 +1,4 @@
+create table if not exists entries (
+    made timestamptz not null default now(),
+    words text not null
+);
