@@ -52,7 +52,12 @@ pub fn read(
     let (left, mut links, mut count) = (Cell::new(MAX_HEADERS), HashSet::new(), 0);
     let mut archive = Archive::new(Rationed(&mut input, &left));
     for entry in archive.entries()? {
-        let mut entry = entry.map_err(|error| io::Error::other(format!("it is not a whole tar archive: {error}")))?;
+        let mut entry = entry.map_err(|error| {
+            // The library quotes whatever it took for a header.
+            let why: String =
+                error.to_string().chars().take_while(|c| *c != ':' && !c.is_control()).take(100).collect();
+            io::Error::other(format!("it is not a whole tar archive: {why}"))
+        })?;
         left.set(entry.size().saturating_add(MAX_HEADERS));
         let (kind, target) = (entry.header().entry_type(), entry.link_name()?.unwrap_or_default().into_owned());
         let direct = |path: &Path| {

@@ -55,6 +55,10 @@ impl Workload {
         self.is_command() || !self.mounts.is_empty()
     }
 
+    pub fn without_volumes(&self) -> Self {
+        Self { volumes: Default::default(), ..self.clone() }
+    }
+
     /// This, with each field that the manifest has changed from `before` to `after`.
     pub fn rebased(&self, before: &Self, after: &Self) -> Self {
         if before.is_command() != after.is_command() || self.is_command() != after.is_command() {

@@ -113,7 +113,7 @@ async fn a_schedule_fires_once_a_slot_across_the_death_of_the_leader() {
     let (node, count) =
         (&site.nodes[3], async || site.nodes[3].zctl("jobs --json").await.stdout.matches("succeeded").count());
     eventually(count, |count| *count >= before + 8).await;
-    node.apply(&web(&app)).await;
+    site.nodes[(leader + 1) % 3].apply(&web(&app)).await;
     let all = eventually(async || runs(node, "tick").await, |all| all.iter().all(|run| !run["ended"].is_null())).await;
     assert!(all.iter().all(|run| run["state"] == "succeeded"), "{all:#?}");
     let slots: Vec<_> =

@@ -91,13 +91,7 @@ pub(crate) fn import_postgres(mut docker: Command, name: &str, label: &str) {
         fs::rename(apart.path().join("made"), kept).unwrap();
         kept.into()
     });
-    let changes = [
-        r#"CMD ["/start"]"#,
-        "USER postgres",
-        "STOPSIGNAL SIGINT",
-        "ENV PATH=/usr/local/bin:/bin",
-        &format!("LABEL {label}"),
-    ];
+    let changes = [r#"CMD ["/start"]"#, "USER postgres", "ENV PATH=/usr/local/bin:/bin", &format!("LABEL {label}")];
     images::run(docker.arg("import").args(changes.map(|change| format!("--change={change}"))).arg(archive).arg(name))
         .unwrap();
 }

@@ -233,6 +233,11 @@ impl Fleet {
             .map(|(name, _)| name.as_str())
     }
 
+    /// Why `node` could not take it, even with its volumes there.
+    pub(super) fn refusal(&self, node: &str, need: Need<'_>) -> Option<String> {
+        self.get(node)?.refusal(need, self.members.len() == 1, None)
+    }
+
     /// The nodes that could take it, the best first: by the fewest of its own in the region, then on the
     /// node, and then by the fewest of any app. An error says why each can't.
     pub(super) fn candidates(&self, need: Need<'_>, deployment: &Deployment) -> Result<Vec<&Member>, String> {

@@ -25,13 +25,13 @@ use tokio::time::sleep;
 use tonic::Status;
 use zarpa_proto::key::Key;
 use zarpa_proto::name::LABELS;
-use zarpa_proto::v1::{Complaint, Duty, Event, Phase};
+use zarpa_proto::v1::{App, Complaint, Duty, Event, Phase};
 
 use self::autoscale::Autoscaler;
 use self::errands::Errands;
 pub(crate) use self::errands::errand;
-use self::fleet::Fleet;
 pub(super) use self::fleet::Heard;
+use self::fleet::{Fleet, Need};
 use self::reconcile::{Planned, Planner};
 use self::resolve::Resolutions;
 pub(crate) use self::survey::Survey;
@@ -102,6 +102,13 @@ async fn run(leader: Arc<Leader>) {
 impl Leader {
     fn fleet(&self, state: &State) -> Fleet {
         Fleet::new(state, self.held_volumes(), |node| self.heard_from(node.id))
+    }
+
+    /// Why `node` could not run `app`, even with its volumes there.
+    pub(super) fn objection(&self, state: &State, app: &App, node: &str) -> Option<String> {
+        let serving = state.deployment(&app.key()).and_then(|it| state.release(&app.key(), it.current));
+        let declared = || Some(Need { app, release: 0, workload: app.workload.as_deref()?, pin: None });
+        self.fleet(state).refusal(node, serving.and_then(|it| Need::of(app, it)).or_else(declared)?)
     }
 
     /// Most passes change nothing, so each is first made without a transaction.

@@ -109,10 +109,17 @@ impl Planner<'_> {
                     Some(pin.into())
                 }
                 (None, None) => {
-                    let nodes = self
-                        .fleet
-                        .candidates(Need { app, release: 0, workload: &workload, pin: None }, &self.deployment);
-                    let nodes = nodes.map_err(Halt::Unplaceable)?.into_iter().map(|it| it.node.clone());
+                    let candidates = |workload| {
+                        self.fleet.candidates(Need { app, release: 0, workload, pin: None }, &self.deployment)
+                    };
+                    let (mut nodes, unpinned) =
+                        (candidates(&workload).map_err(Halt::Unplaceable)?, workload.without_volumes());
+                    // Its volumes may move one day, to a node that must be known to have the image.
+                    let others = candidates(&unpinned).unwrap_or_default();
+                    let others: Vec<_> =
+                        others.into_iter().filter(|it| nodes.iter().all(|own| own.node.id != it.node.id)).collect();
+                    nodes.extend(others);
+                    let nodes = nodes.into_iter().map(|it| it.node.clone());
                     self.needs_pin = Some(nodes.collect()).filter(|_| !self.fleet.is_looking());
                     return Ok(());
                 }

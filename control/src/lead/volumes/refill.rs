@@ -94,12 +94,8 @@ impl Leader {
             .map(|name| find(&state, place, name));
         let mut volumes = beside.chain([Ok(asked.clone())]).collect::<Result<Vec<_>, _>>()?;
         volumes.retain(|it| it.node != node.name);
-        if let Some(app) = app.filter(|app| {
-            app.placement.get("node").into_iter().chain([&app.node]).any(|it| !["", &node.name].contains(&it.as_str()))
-        }) {
-            return Err(refusal(format!("the manifest keeps {} on another node: drop that first", app.key())));
-        } else if app.is_some() && !self.heard_from(node.id).agent.is_some_and(|it| it.docker) {
-            return Err(refusal(format!("node {} has no Docker engine to run the volume's app", node.name)));
+        if let Some((app, why)) = app.and_then(|app| Some((app.key(), self.objection(&state, app, &node.name)?))) {
+            return Err(refusal(format!("{app} could not follow its volumes: node {} {why}", node.name)));
         }
         let is_at_hand = |_: &State, it: &Volume| match self.live_node(&it.node) {
             Err(status) if it.is_used() => {
