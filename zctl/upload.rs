@@ -22,7 +22,7 @@ pub(crate) async fn sources(client: &mut Client, manifest: &mut Manifest, is_dry
             continue;
         };
         let (directory, mut file) = (std::mem::take(&mut build.context), tempfile::tempfile()?);
-        let digest = source::pack(directory.as_ref(), &build.dockerfile, &file);
+        let digest = source::pack(directory.as_ref(), &build.dockerfile, source::Modes::Own, &file);
         build.source = digest.with_context(|| format!("app {} can't be built from {directory}", app.name))?;
         file.rewind()?;
         packed.entry(build.source.clone()).or_insert((&app.name, file));

@@ -132,7 +132,7 @@ impl Assignments {
                     let is_run = assignment.run.is_some();
                     let ((orders, ordered), (nudges, nudged)) = (watch::channel(assignment), mpsc::channel(MAX_NUDGES));
                     if is_run {
-                        shared.keepers.spawn(runner::run(shared.clone(), ordered));
+                        shared.keepers.spawn(runner::run(shared.clone(), ordered, nudged));
                     } else {
                         shared.keepers.spawn(keeper::keep(shared.clone(), ordered, nudged));
                     }
@@ -192,10 +192,11 @@ impl Assignments {
         Some(self.keepers.values().find_map(|handles| handles.get(&instance))?.orders.borrow().clone())
     }
 
-    /// The keeper of the instance that mounts this data.
-    pub(crate) fn writer(&self, data: &str) -> Option<mpsc::Sender<Plea>> {
-        let mounts = |job: &Assignment| job.run.is_none() && job.instance.volumes.values().any(|it| it.data == data);
-        Some(self.keepers.values().flat_map(HashMap::values).find(|it| mounts(&it.orders.borrow()))?.nudges.clone())
+    /// The instance and the runs that mount this data, by their ids.
+    pub(crate) fn writers(&self, data: &str) -> HashMap<u64, mpsc::Sender<Plea>> {
+        let mounts = |job: &Assignment| job.instance.volumes.values().any(|it| it.data == data);
+        let all = self.keepers.values().flatten().filter(|(_, it)| mounts(&it.orders.borrow()));
+        all.map(|(id, handle)| (*id, handle.nudges.clone())).collect()
     }
 
     /// For each instance that takes traffic, where its keeper says how it went.

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until};
 use zarpa_kernel::files;
 use zarpa_proto::units::format_duration;
 use zarpa_proto::v1::{Condition, Duty, InstanceReport};
 
 use crate::assignments::Assignment;
+use crate::keeper::{Plea, hold_still};
 use crate::runtime::{self, Failure, Runtime, Seen};
 use crate::{Config, Shared};
 
@@ -26,6 +27,7 @@ struct Runner {
     job: Assignment,
     runtime: Box<dyn Runtime>,
     stirred: Arc<Notify>,
+    pleas: mpsc::Receiver<Plea>,
     /// Holds an `InstanceReport`.
     file: PathBuf,
 }
@@ -35,11 +37,15 @@ fn report(condition: Condition, reason: String, exit_status: Option<i32>) -> Ins
 }
 
 /// Not `async`: a container must be known as somebody's before the engine is next swept.
-pub(crate) fn run(shared: Arc<Shared>, mut orders: watch::Receiver<Assignment>) -> impl Future<Output = ()> {
+pub(crate) fn run(
+    shared: Arc<Shared>,
+    mut orders: watch::Receiver<Assignment>,
+    pleas: mpsc::Receiver<Plea>,
+) -> impl Future<Output = ()> {
     let (job, stirred) = (orders.borrow_and_update().clone(), Arc::new(Notify::new()));
     let file = shared.config.directory.join(DIRECTORY).join(format!("{:016x}", job.instance.id));
     let mut runner =
-        Runner { runtime: runtime::of(&shared, &job, &stirred), shared: shared.clone(), job, stirred, file };
+        Runner { runtime: runtime::of(&shared, &job, &stirred), shared: shared.clone(), job, stirred, pleas, file };
     async move {
         if shared.stop.run_until_cancelled(runner.follow(&mut orders)).await.is_none() {
             runner.runtime.let_go().await;
@@ -66,7 +72,7 @@ impl Runner {
     async fn follow(&mut self, orders: &mut watch::Receiver<Assignment>) {
         let attempt = async {
             self.attempt().await;
-            std::future::pending().await
+            std::future::pending::<()>().await;
         };
         tokio::select! {
             biased;
@@ -78,10 +84,16 @@ impl Runner {
             sleep(RETRY_AFTER).await;
         }
         self.publish(report(Condition::Gone, String::new(), None));
+        self.refuse_pleas();
         let _ = orders.wait_for(|_| false).await;
         let _ = fs::remove_file(&self.file);
         self.shared.secrets.forget(self.job.instance.id);
         self.shared.board.erase(self.job.instance.id);
+    }
+
+    /// It writes nothing any more, so nobody need wait for it to hold still.
+    fn refuse_pleas(&mut self) {
+        self.pleas = mpsc::channel(1).1;
     }
 
     fn publish(&self, report: InstanceReport) {
@@ -103,13 +115,17 @@ impl Runner {
         // This also waits for its last lines.
         let _ = self.runtime.remove().await;
         self.publish(ended);
+        self.refuse_pleas();
     }
 
     async fn await_end(&mut self, has_begun: bool) -> Result<InstanceReport, Failure> {
         let running = report(Condition::Running, String::new(), None);
+        let (limit, since) =
+            (Duration::from_millis(self.job.run.as_ref().map_or(0, |job| job.timeout_ms)), Instant::now());
         let mut seen = loop {
             match self.runtime.look().await {
                 Ok(seen) => break seen,
+                Err(failure) if !has_begun && since.elapsed() >= limit => return Err(failure),
                 Err(failure) => self.publish(report(Condition::Starting, failure.detail, None)),
             }
             sleep(RETRY_AFTER).await;
@@ -126,22 +142,28 @@ impl Runner {
             keep(&self.file, &running)?;
         }
         self.publish(running);
-        let limit = Duration::from_millis(self.job.run.as_ref().map_or(0, |job| job.timeout_ms));
         let spent = fs::metadata(&self.file).and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
         let deadline = Instant::now() + limit.saturating_sub(spent.unwrap_or_default());
         loop {
             if let Seen::Stopped(how) = seen {
-                let lost = || Failure::new("", "its outcome is unknown: its node has restarted, or it was removed");
+                let lost = || {
+                    Failure::new("", "its outcome is unknown: its node has restarted or handed over, or it was removed")
+                };
                 return Ok(report(
                     Condition::Stopped,
                     format!("it {how}"),
                     Some(self.runtime.exit_status().ok_or_else(lost)?),
                 ));
             }
-            if timeout_at(deadline, self.stirred.notified()).await.is_err() {
-                let _ = self.runtime.stop().await;
-                let why = format!("it was stopped at its time limit of {}", format_duration(limit));
-                return Ok(report(Condition::Stopped, why, Some(OUT_OF_TIME)));
+            tokio::select! {
+                biased;
+                () = self.stirred.notified() => {}
+                () = sleep_until(deadline) => {
+                    let _ = self.runtime.stop().await;
+                    let why = format!("it was stopped at its time limit of {}", format_duration(limit));
+                    return Ok(report(Condition::Stopped, why, Some(OUT_OF_TIME)));
+                }
+                Some(Plea::Freeze(answer)) = self.pleas.recv() => drop(hold_still(&mut *self.runtime, true, answer).await),
             }
             seen = self.runtime.look().await.unwrap_or(seen);
         }

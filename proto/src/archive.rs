@@ -9,7 +9,9 @@ use tar::{Archive, Entry, EntryType};
 
 /// Of what stands between two files: headers, long names and attributes, which are read into memory.
 const MAX_HEADERS: u64 = 1 << 20;
-const MAX_LINKS: usize = 1 << 20;
+/// Of the paths of all directories and links, which are remembered, with `NAME_COST` for each.
+const MAX_NAMES: usize = 128 << 20;
+const NAME_COST: usize = 64;
 
 /// Fails once it has given as many bytes as are left.
 pub struct Rationed<'a>(&'a mut dyn Read, &'a Cell<u64>);
@@ -49,7 +51,7 @@ pub fn read(
     any_links: bool,
     mut take: impl FnMut(&mut Entry<'_, Rationed<'_>>, &Path) -> io::Result<()>,
 ) -> io::Result<()> {
-    let (left, mut links, mut count) = (Cell::new(MAX_HEADERS), HashSet::new(), 0);
+    let (left, mut links, mut count, mut names) = (Cell::new(MAX_HEADERS), HashSet::new(), 0, 0);
     let mut archive = Archive::new(Rationed(&mut input, &left));
     for entry in archive.entries()? {
         let mut entry = entry.map_err(|error| {
@@ -70,19 +72,22 @@ pub fn read(
             }
         };
         let path = direct(&entry.path()?)?;
+        names += if kind.is_dir() || kind.is_symlink() { path.as_os_str().len() + NAME_COST } else { 0 };
+        if names > MAX_NAMES {
+            return Err(io::Error::other("the names of the archive's directories and links are over 128 MiB"));
+        }
         match kind {
             EntryType::XGlobalHeader | EntryType::Fifo => continue,
             EntryType::Directory => {}
             _ if path.as_os_str().is_empty() => return Err(outside(&entry.path()?)),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {}
             EntryType::Link => drop(direct(&target)?),
-            EntryType::Symlink if links.len() < MAX_LINKS => {
+            EntryType::Symlink => {
                 if !any_links {
                     check_link(&path, &target)?;
                 }
                 links.insert(path.clone());
             }
-            EntryType::Symlink => return Err(io::Error::other(format!("the archive has over {MAX_LINKS} links"))),
             _ => return Err(io::Error::other(format!("{path:?} is no file, directory or link"))),
         }
         take(&mut entry, &path)?;

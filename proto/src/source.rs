@@ -17,6 +17,7 @@ pub const MAX_SIZE: u64 = 512 << 20;
 pub const TOO_LARGE: &str = "the source is over the limit of 512 MiB: leave more of it out in .dockerignore";
 const IGNORE_FILE: &str = ".dockerignore";
 const MAX_IGNORE_FILE: u64 = 64 << 10;
+const MAX_RULES: usize = 1000;
 const BLOCK: u64 = 512;
 
 /// Counts and hashes what passes, up to the limit.
@@ -104,6 +105,9 @@ fn rules(root: &Path, dockerfile: &str) -> io::Result<Vec<Rule>> {
     }
     let text = decode_text(bytes).map_err(|line| refuse(format!("line {line} is not UTF-8 text")))?;
     let lines = text.lines().filter(|line| !line.starts_with('#')).map(str::trim).filter(|line| !line.is_empty());
+    if lines.clone().count() > MAX_RULES {
+        return Err(refuse(format!("it has over {MAX_RULES} patterns")));
+    }
     lines.map(|line| Rule::parse(line).map_err(|_| refuse(format!("{line:?} is not a valid pattern")))).collect()
 }
 
@@ -140,8 +144,16 @@ fn select(root: &Path, dockerfile: &str) -> io::Result<Vec<(PathBuf, Metadata)>>
     Ok(chosen)
 }
 
+/// Which modes the files of an archive get.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Modes {
+    Own,
+    /// 644 and 755, which are all that git knows, whatever the umask of the checkout.
+    Git,
+}
+
 /// Returns the digest. `dockerfile` is a path within `root`.
-pub fn pack(root: &Path, dockerfile: &str, output: impl Write) -> io::Result<String> {
+pub fn pack(root: &Path, dockerfile: &str, modes: Modes, output: impl Write) -> io::Result<String> {
     let chosen = select(root, dockerfile)?;
     if !chosen.iter().any(|(path, _)| path == Path::new(dockerfile)) {
         return Err(io::Error::other(format!("it has no file {dockerfile}")));
@@ -150,7 +162,9 @@ pub fn pack(root: &Path, dockerfile: &str, output: impl Write) -> io::Result<Str
     for (path, about) in chosen {
         let (mut header, whole) = (Header::new_gnu(), root.join(&path));
         header.set_metadata_in_mode(&about, HeaderMode::Deterministic);
-        header.set_mode(about.mode() & 0o777);
+        if modes == Modes::Own {
+            header.set_mode(about.mode() & 0o777);
+        }
         if about.is_symlink() {
             let target = fs::read_link(&whole)?;
             check_link(&path, &target)

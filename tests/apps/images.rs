@@ -85,6 +85,9 @@ pub(crate) fn cluster_label(ca: &str) -> Result<String> {
 
 /// Removes whatever has this label.
 pub(crate) fn remove_labelled(label: &str) {
+    let stages =
+        docker(&format!("images {}-stages --format {{{{.Repository}}}}:{{{{.Tag}}}}", label.replace(".cluster=", "-")));
+    let _ = stages.ok().filter(|tags| !tags.is_empty()).map(|tags| docker(&format!("rmi {tags}")));
     for (list, remove) in [("ps -a", "rm -f"), ("network ls", "network rm"), ("images", "rmi -f")] {
         // The engine may still be busy with what a node last asked of it.
         for _ in 0..20 {

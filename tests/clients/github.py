@@ -44,6 +44,7 @@ class GitHub(BaseHTTPRequestHandler):
             token = base64.b64decode(token).decode().removeprefix("x-access-token:")
         if path in ["/api/repos/acme/shop/installation", "/api/app/installations/5/access_tokens"]:
             check_app(token)
+            assert self.command == "GET" or json.loads(body)["repositories"] == ["shop"]
             self.answer(200, b'{"id": 5}' if self.command == "GET" else b'{"token": "installed"}')
         elif token not in TOKENS:
             self.answer(404, b"{}")

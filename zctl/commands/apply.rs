@@ -10,6 +10,7 @@ use zarpa_proto::v1::{ApplyRequest, ChangeOptions, Outcome, Verdict};
 
 use super::change::{self, ChangeFlags};
 use super::{Global, ManifestLimits};
+use crate::upload;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -45,10 +46,21 @@ impl Apply {
         }
         let (mut client, mut sum, is_alone) = (global.client()?, Outcome::default(), all.len() == 1);
         let (mut place, mut located, mut options) = (None, None, self.change.options());
-        for (Loaded { manifest, places, .. }, source) in all {
+        for (Loaded { mut manifest, places, .. }, source) in all {
             place = is_alone.then(|| (manifest.project.clone(), manifest.environment.clone()));
+            upload::sources(&mut client, &mut manifest, self.change.dry_run).await?;
+            let has_builds = manifest.apps.iter().flat_map(|app| &app.workload).any(|it| it.build.is_some());
             let (manifest, prune, allow_empty_volumes) = (Some(manifest), self.prune, self.allow_empty_volumes);
-            let request = ApplyRequest { manifest, options: options.clone(), prune, allow_empty_volumes, parts: 0 };
+            let request =
+                ApplyRequest { manifest, options: options.clone(), prune, allow_empty_volumes, ..Default::default() };
+            if has_builds && self.change.may_take_steps() {
+                let options = self.change.options();
+                let first = client.apply(ApplyRequest { only_new_apps: true, options, ..request.clone() }).await?;
+                if let Some(status) = self.change.await_step(global, place.as_ref(), &first).await? {
+                    return Ok(status);
+                }
+                sum.changes.extend(first.changes);
+            }
             let mut outcome = client.apply(request).await?;
             // Each file follows on from the one before, and is a request of its own.
             let if_revision = options.and_then(|it| it.if_revision).map(|_| outcome.revision);

@@ -101,6 +101,30 @@ impl ChangeFlags {
         ended.into_result().map(|()| status)
     }
 
+    /// Whether a change may be made in two, with rollouts in between.
+    pub(super) fn may_take_steps(&self) -> bool {
+        !self.dry_run && !self.detach && self.if_revision.is_none()
+    }
+
+    /// Follows the rollouts of a first step. `None` if the second may follow.
+    pub(super) async fn await_step(
+        &self,
+        global: &Global,
+        place: Option<&(String, String)>,
+        outcome: &Outcome,
+    ) -> Result<Option<ExitCode>> {
+        if outcome.pending.is_empty() {
+            return Ok(None);
+        }
+        let ended = progress::follow(&mut global.client()?, &outcome.pending, self.timeout).await?;
+        if !ended.is_pending() && !ended.has_failed() {
+            return Ok(None);
+        }
+        self.tell(global, place, outcome, None, &ended.to_json())?;
+        output::note("Only the new apps have been applied. The rest of the manifest waits for them: apply it again.");
+        ended.into_result().map(|()| Some(ExitCode::from(UNCONFIRMED)))
+    }
+
     fn tell(
         &self,
         global: &Global,

@@ -184,7 +184,9 @@ impl Add {
         if global.json {
             output::json(&json!({ "webhook_url": url, "webhook_secret": made }));
         } else {
-            output::note("Have GitHub send the events push and pull_request here. A new secret is shown this once.");
+            let secret = if made.is_some() { " The secret is shown this once." } else { "" };
+            output::note(format_args!("Have GitHub send the events push and pull_request here.{secret}"));
+            output::note("GitHub trusts this address only if it has a public name: see `zctl acme set --api-name`.");
             output::facts([("Payload URL", url), ("Secret", made.unwrap_or_default())]);
         }
         Ok(ExitCode::SUCCESS)

@@ -138,9 +138,9 @@ impl Begin {
         }
         let run = one(&mut client, &wanted).await?;
         if global.json {
-            output::json(&to_json(&run))
+            output::json(&to_json(&run));
         } else {
-            output::line(run.number)
+            output::line(run.number);
         }
         Ok(ExitCode::SUCCESS)
     }

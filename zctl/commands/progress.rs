@@ -41,6 +41,10 @@ impl Ended {
         self.0.iter().any(|it| it.result == "pending")
     }
 
+    pub(super) fn has_failed(&self) -> bool {
+        self.0.iter().any(Ending::is_failure)
+    }
+
     pub(super) fn into_result(self) -> Result<()> {
         let failures: Vec<_> =
             self.0.iter().filter(|it| it.is_failure()).map(|it| format!("app {}: {}", it.app, it.said)).collect();

@@ -172,7 +172,7 @@ impl Volumes {
                 .await?;
             }
             Some(Command::Export { name, file }) => {
-                export(global, opening(Kind::ExportVolume, Transfer { name, ..Transfer::default() }), &file).await?
+                export(global, opening(Kind::ExportVolume, Transfer { name, ..Transfer::default() }), &file).await?;
             }
             Some(Command::Import { name, file, over: Over { node, yes }, any_links }) => {
                 let archive: Box<dyn AsyncRead + Unpin> = match file.to_str() {

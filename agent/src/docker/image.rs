@@ -111,7 +111,11 @@ impl Engine {
         let found = if *may_pull {
             Some(pull(docker, reference, login.as_ref()).await?)
         } else {
-            inspect(docker, reference).await?
+            // The engine also knows an image by the first digits of its id, which would lead to any project's.
+            let digits = reference.trim_start_matches("sha256:");
+            let is_guess =
+                |id: &String| id.trim_start_matches("sha256:").strip_prefix(digits).is_some_and(|it| !it.is_empty());
+            inspect(docker, reference).await?.filter(|it| !it.id.as_ref().is_some_and(is_guess))
         };
         let Some(found) = found else { return Ok(Answer::default()) };
         let (digest, exposed) =

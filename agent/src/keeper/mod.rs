@@ -14,6 +14,7 @@ use tokio::time::{sleep, sleep_until};
 use zarpa_proto::gate::{Barred, Closure, Gate};
 use zarpa_proto::v1::{Condition, Duty, Sleep};
 
+pub(crate) use self::writer::hold_still;
 use crate::Shared;
 use crate::assignments::Assignment;
 use crate::health::Streak;
@@ -24,10 +25,12 @@ use crate::step::{self, Facts, Stage, Step};
 /// What a user wants it to be, and where to say how that went.
 pub(crate) type Nudged = (Condition, oneshot::Sender<Result<(), String>>);
 
+pub(crate) type Frozen = oneshot::Sender<Result<oneshot::Sender<()>, String>>;
+
 pub(crate) enum Plea {
     Become(Nudged),
     /// That it writes nothing for as long as the answer is held, and is not closed.
-    Freeze(oneshot::Sender<Result<oneshot::Sender<()>, String>>),
+    Freeze(Frozen),
 }
 
 struct Keeper {

@@ -8,9 +8,9 @@ use tokio::time::{sleep, timeout};
 use zarpa_proto::gate::Closure;
 use zarpa_proto::v1::{Condition, Duty, InstanceReport};
 
-use super::Keeper;
+use super::{Frozen, Keeper};
 use crate::assignments::Assignment;
-use crate::runtime::{self, Failure};
+use crate::runtime::{self, Failure, Runtime};
 use crate::step::{LOOK_AGAIN, Stage};
 
 /// New requests wait for as long as the old ones take.
@@ -62,17 +62,23 @@ impl Keeper {
     }
 
     /// Its gate stays as it is, so requests are only delayed.
-    pub(super) async fn freeze(&mut self, answer: oneshot::Sender<Result<oneshot::Sender<()>, String>>) {
+    pub(super) async fn freeze(&mut self, answer: Frozen) {
         let (shared, is_running) = (self.shared.clone(), self.stage == Stage::Running);
         let _moving = shared.moves.read().await;
-        if is_running && let Err(failure) = self.runtime.pause().await {
-            return drop(answer.send(Err(failure.detail)));
-        }
-        let (hold, released) = oneshot::channel();
-        let _ = answer.send(Ok(hold));
-        let _ = timeout(MAX_FREEZE, released).await;
-        if is_running && self.runtime.resume().await.is_err() {
+        if hold_still(&mut *self.runtime, is_running, answer).await.is_err() {
             self.look().await;
         }
     }
+}
+
+/// Pauses what is running for as long as the answer is held. An error is that of its resuming.
+pub(crate) async fn hold_still(runtime: &mut dyn Runtime, is_running: bool, answer: Frozen) -> Result<(), Failure> {
+    if is_running && let Err(failure) = runtime.pause().await {
+        let _ = answer.send(Err(failure.detail));
+        return Ok(());
+    }
+    let (hold, released) = oneshot::channel();
+    let _ = answer.send(Ok(hold));
+    let _ = timeout(MAX_FREEZE, released).await;
+    if is_running { runtime.resume().await } else { Ok(()) }
 }

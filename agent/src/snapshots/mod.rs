@@ -5,6 +5,7 @@
 mod files;
 mod shelf;
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -18,7 +19,7 @@ use rustic_core::{
     ConfigOptions, Credentials, KeyOptions, OpenStatus, PruneOptions, RepositoryBackends, RepositoryOptions,
     RusticError,
 };
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::io::{ReaderStream, StreamReader};
 use zarpa_proto::v1::shelving::{Kind, Load, Save, Tidy};
 use zarpa_proto::v1::{Done, Shelving, Snapshot, Sort};
@@ -41,7 +42,7 @@ struct Repository {
     credentials: Credentials,
 }
 
-#[allow(clippy::boxed_local, reason = "it is the library's error")]
+#[allow(clippy::boxed_local, clippy::needless_pass_by_value, reason = "it is the library's error")]
 fn failed(error: Box<RusticError>) -> io::Error {
     io::Error::other(error.display_log().replace('\n', " "))
 }
@@ -70,7 +71,7 @@ pub(crate) async fn run(
         Some(Kind::Save(order)) => {
             let data = order.item.clone().unwrap_or_default().id;
             let directory = volumes::open(config, &data).and_then(|_| volumes::directory(config, &data))?;
-            blocking(move || save_volume(&own, &directory, &order, || assignments.lock().writer(&data))).await?;
+            blocking(move || save_volume(&own, &directory, &order, || assignments.lock().writers(&data))).await?;
         }
         Some(Kind::Load(Load { item: Some(item), label })) if item.sort() == Sort::Image => {
             let scratch = scratch()?;
@@ -155,24 +156,31 @@ fn save_volume(
     repository: &Repository,
     directory: &Path,
     order: &Save,
-    writer: impl Fn() -> Option<tokio::sync::mpsc::Sender<Plea>>,
+    writers: impl Fn() -> HashMap<u64, mpsc::Sender<Plea>>,
 ) -> io::Result<()> {
     let earlier = published(repository)?;
     let mut pass = files::save(repository, Tree::open(directory)?, earlier.last())?;
-    if let Some(keeper) = writer().filter(|_| !order.live) {
-        let (answer, answered) = oneshot::channel();
-        let _ = keeper.blocking_send(Plea::Freeze(answer));
-        let hold = answered.blocking_recv().unwrap_or_else(|_| Err("its instance has gone meanwhile".to_owned()));
-        let hold = hold.map_err(|why| io::Error::other(format!("the app can't be paused: {why}")))?;
+    if let Some(paused) = Some(writers()).filter(|all| !order.live && !all.is_empty()) {
+        let holds = paused.values().filter_map(pause).collect::<io::Result<Vec<_>>>()?;
         pass = files::save(repository, Tree::open(directory)?, Some(&pass.draft))?.after(&pass);
-        if hold.is_closed() {
-            return Err(io::Error::other("the app had to go on after 2 minutes, before its latest changes were saved"));
+        if holds.iter().any(oneshot::Sender::is_closed) {
+            let why = "the app had to go on after 2 minutes, before its latest changes were saved";
+            return Err(io::Error::other(format!("{why}: consider a dump by `before`, with `pause = false`")));
+        } else if writers().keys().any(|id| !paused.contains_key(id)) {
+            return Err(io::Error::other("an instance or a job has mounted it meanwhile: try again"));
         }
     }
     let number = earlier.last().and_then(|it| it.label.parse::<u64>().ok()).unwrap_or(0) + 1;
     publish(repository, pass.whole()?, number.to_string(), &order.cause)?;
     let alike = earlier.iter().rev().filter(|it| order.keep > 0 && it.description.as_ref() == Some(&order.cause));
     forget(repository, &alike.skip((order.keep as usize).saturating_sub(1)).collect::<Vec<_>>())
+}
+
+/// It holds still until the result is dropped. `None` if it has ended.
+fn pause(writer: &mpsc::Sender<Plea>) -> Option<io::Result<oneshot::Sender<()>>> {
+    let (answer, answered) = oneshot::channel();
+    let _ = writer.blocking_send(Plea::Freeze(answer));
+    Some(answered.blocking_recv().ok()?.map_err(|why| io::Error::other(format!("the app can't be paused: {why}"))))
 }
 
 /// Drafts go too. What only `snapshots` have needed is deleted at once: the leader lets one node at a repository.

@@ -72,7 +72,7 @@ pub(crate) fn pack(tree: Tree, output: impl Write) -> io::Result<()> {
             }
             // It has the length that its header says, whatever has become of it since.
             Content::File(file) => {
-                archive.append_data(&mut header, path, file.read()?.chain(io::repeat(0)).take(about.len()))?
+                archive.append_data(&mut header, path, file.read()?.chain(io::repeat(0)).take(about.len()))?;
             }
             Content::Other => {}
         }

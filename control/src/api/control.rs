@@ -100,9 +100,9 @@ impl control_server::Control for Service {
         }
         let order = call.order("apply", options, &whole).within(place);
         drop(call);
-        let v1::ApplyRequest { manifest, prune, allow_empty_volumes, .. } = whole;
-        self.propose(order, Proposal::Apply { manifest: manifest.unwrap_or_default(), prune, allow_empty_volumes })
-            .await
+        let v1::ApplyRequest { manifest, prune, allow_empty_volumes, only_new_apps, .. } = whole;
+        let manifest = manifest.unwrap_or_default();
+        self.propose(order, Proposal::Apply { manifest, prune, allow_empty_volumes, only_new_apps }).await
     }
 
     type ExportStream = tokio_stream::Iter<std::vec::IntoIter<Result<v1::Manifest, Status>>>;

@@ -24,6 +24,7 @@ impl github_server::Github for Service {
             webhook_secret: None,
             credential: None,
             deliveries: Vec::new(),
+            closed: Default::default(),
             ..it.clone()
         };
         let (host, port) = self.0.config.address.rsplit_once(':').unwrap_or(("HOST", "7443"));

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
-use zarpa_proto::v1::{BackupPlan, Cluster, Delta, Event, Node, Restoration, Role, Tombstone, Volume};
+use zarpa_proto::v1::{
+    BackupPlan, Cluster, Delta, Deployment, Duty, Event, Node, Restoration, Role, Tombstone, Volume,
+};
 
 use super::Opened;
 use crate::state::State;
@@ -29,6 +31,7 @@ pub async fn restore(directory: &Path, backup: Opened, name: Option<&str>) -> Re
         delta.removed.push(Key::of(Key::NODES, &other.name).as_str().to_owned());
         delta.put.push(Kind::Tombstone(Tombstone { id: other.id, name: other.name.clone() }).into());
     }
+    delta.put.extend(state.deployments().filter_map(|it| without_jobs(it, delta.revision)).map(Into::into));
     let restoration = Restoration { time_ms: now_ms(), revision: state.revision(), accepted: Vec::new() };
     let event = Event {
         id: state.last_event_id() + 1,
@@ -52,6 +55,16 @@ pub async fn restore(directory: &Path, backup: Opened, name: Option<&str>) -> Re
     raft::found_store(directory, node.id, header.term, state.everything()).await?;
     pki::enrol_restored(directory, &state, &seal, &node)?;
     Ok(node.name)
+}
+
+/// Runs and slots from the time of the backup have most likely had their turn since.
+fn without_jobs(deployment: &Deployment, revision: u64) -> Option<Kind> {
+    let mut next = Deployment { slots: Default::default(), ..deployment.clone() };
+    for run in &mut next.runs {
+        (run.is_cancelled, run.reason) = (true, "the cluster was restored, so its outcome is unknown".to_owned());
+        run.attempt.iter_mut().for_each(|it| (it.duty, it.revision) = (Duty::Leaving.into(), revision));
+    }
+    (next != *deployment).then_some(Kind::Deployment(next))
 }
 
 fn heir(state: &State, name: Option<&str>) -> Node {

@@ -33,6 +33,19 @@ pub(super) fn losses(id: u64, own: &State, next: &State) -> Option<String> {
                 let is_later = next.held(host).is_none_or(|other| other.not_after_ms < held.not_after_ms);
                 is_later.then(|| format!("the certificate for {host} would go"))
             }
+            (_, Some(Kind::Deployment(it)), _) => {
+                let is_known = |data: &String| {
+                    let mut mounted =
+                        next.deployments().flat_map(|it| &it.instances).flat_map(|it| it.volumes.values());
+                    mounted.any(|it| it.data == *data)
+                };
+                let mut mounted = it.instances.iter().flat_map(|it| it.volumes.iter().map(move |volume| (it, volume)));
+                let (instance, (name, volume)) = mounted.find(|(_, (_, volume))| !is_known(&volume.data))?;
+                Some(format!(
+                    "app {} would let go of volume {name}, in volumes/{} on {}",
+                    it.app, volume.data, instance.node
+                ))
+            }
             (_, Some(Kind::Release(it)), _) => Some(format!("release {} of app {} would go", it.number, it.app)),
             _ => None,
         }

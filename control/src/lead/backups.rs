@@ -107,9 +107,11 @@ impl Leader {
     pub(crate) async fn back_up(&self, cause: Cause) -> Result<Backup, Status> {
         let (_alone, plan) = (self.backing_up.lock().await, self.backup_plan()?);
         self.core().confirm().await?;
-        let gaps = [self.back_up_volumes(plan.keep).await, self.back_up_images().await].concat();
-        let made = self.write_backup(plan.keep).await.map(|backup| Backup { gaps, ..backup });
-        if made.is_ok() {
+        let gaps = self.back_up_images().await;
+        let mut made = self.write_backup(plan.keep).await;
+        // The state waits for no project's hook: a restore finds the snapshots that come after it.
+        if let Ok(backup) = &mut made {
+            backup.gaps = [self.back_up_volumes(plan.keep).await, gaps].concat();
             self.tidy_images().await;
         }
         let mut transaction = self.begin(cause).await?;

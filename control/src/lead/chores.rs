@@ -43,7 +43,7 @@ impl Turns {
     }
 }
 
-pub(super) fn refusal(why: impl ToString) -> Status {
+pub(super) fn refusal(why: impl std::fmt::Display) -> Status {
     Status::failed_precondition(why.to_string())
 }
 

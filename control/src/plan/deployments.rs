@@ -43,7 +43,7 @@ pub(super) fn follow(draft: &mut Draft<'_>, key: &Key) {
 
 /// Nothing of what it ran before carries over, but its instances are still to be cleared away.
 fn anew(app: &App, before: Option<&App>, old: Deployment) -> Deployment {
-    let Deployment { instances, rollout, earlier, last_release, failed_releases, runs, last_run, .. } =
+    let Deployment { instances, rollout, earlier, last_release, failed_releases, unprepared, runs, last_run, .. } =
         cancelled(old, "the app has changed its kind");
     let (project, environment) = (app.project.clone(), app.environment.clone());
     let stand_in = before.filter(|it| !it.is_managed() && !app.discovered).map(App::encode_to_vec).unwrap_or_default();
@@ -56,6 +56,7 @@ fn anew(app: &App, before: Option<&App>, old: Deployment) -> Deployment {
         earlier,
         last_release,
         failed_releases,
+        unprepared,
         stand_in,
         runs,
         last_run,

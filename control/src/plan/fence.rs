@@ -46,6 +46,10 @@ pub(super) fn build(draft: &mut Draft<'_>, app: &mut App, index: usize) {
     let Some(build) = app.workload.as_mut().and_then(|it| it.build.as_mut()) else { return };
     let is_admins = draft.author.trust == Trust::Admin && !build.git.is_empty();
     build.unfenced = old.filter(|old| old.git == build.git).map_or(is_admins, |old| old.unfenced);
+    if !build.git.is_empty() && !build.unfenced && !["https://", "http://"].iter().any(|it| build.git.starts_with(it)) {
+        let why = "only an admin of the cluster may name a repository other than by an https or http URL";
+        draft.problems.push(Problem::new(format!("apps[{index}].build"), why));
+    }
     if build.is_local() {
         let why = "a directory is built once it has been uploaded, as `zctl apply` does: give its `source`, or `git`";
         draft.problems.push(Problem::new(format!("apps[{index}].build"), why));

@@ -7,6 +7,7 @@ mod discovery;
 mod domains;
 mod draft;
 mod fence;
+mod first_step;
 mod fit;
 mod guard;
 mod hosts;
@@ -45,6 +46,7 @@ pub(crate) enum Proposal {
         manifest: Manifest,
         prune: bool,
         allow_empty_volumes: bool,
+        only_new_apps: bool,
     },
     /// With an `app`, the route gets one of its own.
     AddRoute {
@@ -87,6 +89,7 @@ pub(crate) struct Author {
     pub(crate) grounds: Grounds,
 }
 
+#[derive(Default)]
 pub(crate) struct Plan {
     pub(crate) delta: Delta,
     pub(crate) changes: Vec<Change>,
@@ -100,9 +103,13 @@ pub(crate) fn plan(state: &State, proposal: Proposal, author: Author) -> Result<
     let mut draft = Draft::new(state);
     draft.author = author;
     match proposal {
-        Proposal::Apply { manifest, prune, allow_empty_volumes } => {
+        Proposal::Apply { manifest, prune, allow_empty_volumes, only_new_apps } => {
             draft.allows_empty_volumes = allow_empty_volumes;
+            let first = only_new_apps.then(|| (manifest.clone(), draft.author.clone()));
             apply::manifest(&mut draft, manifest, prune)?;
+            if let Some((manifest, author)) = first {
+                return draft.finish().map(|_| first_step::plan(state, manifest, author).unwrap_or_default());
+            }
         }
         Proposal::AddRoute { route, app } => single::add(&mut draft, *route, app)?,
         Proposal::RemoveRoute(request) => single::remove(&mut draft, &request).map_err(|problem| vec![problem])?,

@@ -59,7 +59,7 @@ pub(super) fn command(draft: &mut Draft<'_>, key: &Key, command: Command) -> Res
                 (true, _) => {}
                 (false, true) => return Err(format!("{key} runs a command, so it takes no image")),
                 (false, false) => {
-                    (workload.image, workload.build) = (image::parse(&image).map_err(|error| error.to_string())?, None)
+                    (workload.image, workload.build) = (image::parse(&image).map_err(|error| error.to_string())?, None);
                 }
             }
             if canary > 0 && !workload.volumes.is_empty() {
@@ -93,7 +93,8 @@ pub(super) fn command(draft: &mut Draft<'_>, key: &Key, command: Command) -> Res
                     "release {number} mounts other things than {key} does now: change its manifest instead"
                 ));
             }
-            deployment.begin(Rollout { release: number, ..rollout(draft, app, workload) });
+            let awaits_command = deployment.unprepared.contains(&number);
+            deployment.begin(Rollout { release: number, awaits_command, ..rollout(draft, app, workload) });
         }
         Command::Promote => {
             let canary = deployment.rollout.as_mut().filter(|it| it.phase() == Phase::Canary);

@@ -17,11 +17,11 @@ impl Cluster {
     }
 
     fn apply(&mut self, manifest: Manifest) -> Result<Vec<String>, String> {
-        self.propose(Proposal::Apply { manifest, prune: false, allow_empty_volumes: false })
+        self.propose(Proposal::Apply { manifest, prune: false, allow_empty_volumes: false, only_new_apps: false })
     }
 
     fn prune(&mut self, manifest: Manifest) -> Result<Vec<String>, String> {
-        self.propose(Proposal::Apply { manifest, prune: true, allow_empty_volumes: false })
+        self.propose(Proposal::Apply { manifest, prune: true, allow_empty_volumes: false, only_new_apps: false })
     }
 
     fn add(&mut self, place: &str, upstream: &str) -> Result<Vec<String>, String> {

@@ -30,6 +30,10 @@ fn named<'a>(state: &'a State, apps: &BTreeSet<Key>) -> Vec<(&'a Volume, &'a App
 pub(super) fn follow(draft: &mut Draft<'_>, apps: &BTreeSet<Key>) {
     let (before, declared) = (draft.before, draft.after.clone());
     for app in apps.iter().filter_map(|key| declared.app(key)) {
+        if app.workload.as_ref().is_some_and(|it| !it.release_command.is_empty() && !it.volumes.is_empty()) {
+            let step = "what changes those belongs in its own start";
+            draft.warnings.push(format!("the release command of {} does not mount its volumes: {step}", app.key()));
+        }
         let is_missing = |name: &&String| before.volume(&Key::volume(&app.project, &app.environment, name)).is_none();
         app.volumes()
             .filter(is_missing)
@@ -48,7 +52,7 @@ pub(super) fn follow(draft: &mut Draft<'_>, apps: &BTreeSet<Key>) {
                 other.key()
             ));
         } else if !wanted.is_empty() && !node.is_empty() && wanted != node {
-            let step = format!("`zctl volumes move {name} --node {wanted}`");
+            let step = format!("`zctl volumes move {name} --node {wanted}`, while the app names no node");
             problems.insert(format!(
                 "{} is to run on {wanted}, and its {} is on {node}: first run {step}",
                 app.key(),
@@ -68,7 +72,7 @@ pub(super) fn follow(draft: &mut Draft<'_>, apps: &BTreeSet<Key>) {
                 name_of(left)
             )),
             None => {
-                draft.warnings.push(format!("{} keeps its data until `zctl volumes rm {}`", name_of(left), left.name))
+                draft.warnings.push(format!("{} keeps its data until `zctl volumes rm {}`", name_of(left), left.name));
             }
         }
     }

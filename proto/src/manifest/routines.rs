@@ -30,7 +30,11 @@ fn snapshots(node: &Node<'_>) -> SnapshotRules {
     }
     let table = node.table(SNAPSHOT_KEYS);
     let keep = |node: &Node<'_>| {
-        node.number().inspect(|keep| (*keep == 0).then(|| node.report("`keep` is at least 1")).unwrap_or_default())
+        let keep = node.number();
+        if keep == Some(0) {
+            node.report("`keep` is at least 1");
+        }
+        keep
     };
     SnapshotRules {
         every_ms: table.or_default("every", Node::milliseconds),

@@ -66,8 +66,19 @@ async fn a_directory_is_built_once_a_failed_build_moves_no_traffic_and_what_is_u
         "release 2 goes on serving",
     ]);
     assert_eq!(node.says().await, "two");
+    let renamed = manifest("three").replace("apps.web", "apps.next").replace("app = 'web'", "app = 'next'");
+    node.try_apply(&renamed, "--prune").await.failed(&["next | no such module\n", "Only the new apps"]);
+    assert_eq!(node.says().await, "two");
     node.zctl("rollback web").await.succeeded();
     assert_eq!((node.says().await.as_str(), built(&site).len()), ("one", 2));
+
+    // The stages of its last build take the place of those of the one that failed.
+    let stages = || docker(&format!("images {}-stages --format {{{{.Tag}}}}", site.label.replace(".cluster=", "-")));
+    let failed = stages();
+    node.write("app/Dockerfile", format!("FROM {base} AS tools\nRUN touch /made\n{start}COPY --from=tools /made /"));
+    node.try_apply(&renamed, "--prune").await.succeeded();
+    assert_eq!(node.says().await, "three");
+    assert!(failed.lines().count() == 2 && stages().lines().count() == 2 && stages() != failed, "{failed}");
 
     node.apply("").await;
     eventually(async || (built(&site), site.nodes.iter().map(sources).sum()), |left| *left == (Vec::new(), 0_usize))
@@ -118,7 +129,7 @@ async fn a_git_ref_is_pinned_to_its_commit_and_only_an_admin_names_a_repository_
     laptop
         .try_apply(&manifest("main", "").replace("web.test", "shop.test"), "--project shop")
         .await
-        .failed(&["only an admin"]);
+        .refused(&["only an admin"]);
     let on_loopback = web("build = 'http://127.0.0.1:1/a.git'").replace("web.test", "shop.test");
     laptop.try_apply(&on_loopback, "--project shop").await.failed(&["can't be fetched", "loopback"]);
 

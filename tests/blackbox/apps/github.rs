@@ -253,6 +253,7 @@ async fn previews_are_limited_expire_and_wait_for_approval_if_they_are_from_a_fo
     );
     tell(&node, "closed", 1, ("mallory/shop", &sly), 3).await;
     stands(&node, &["pr-2-shop deployed"]).await;
+    assert_contains(&tell(&node, "synchronize", 1, (OWN, &sly), 2).await, "a later change");
     assert_eq!(
         [node.page("pr-2-shop.preview.test").await, node.page("pr-2-shop-2.preview.test").await],
         ["second", "more"]
@@ -262,6 +263,8 @@ async fn previews_are_limited_expire_and_wait_for_approval_if_they_are_from_a_fo
     let greedy = commit(&web("image = 'a'\nenv.KEY.secret = 'key'"));
     tell(&node, "synchronize", 2, (OWN, &greedy), 4).await;
     assert_contains(github.verdict(&greedy).await["description"].as_str().unwrap(), "previews have no secret key");
+    stands(&node, &["pr-2-shop failed"]).await;
+    assert_eq!(tell(&node, "synchronize", 2, (OWN, &greedy), 4).await, "queued: pr-2-shop");
 
     node.zctl(&(add + " --preview-ttl 1s")).await.succeeded();
     tell(&node, "synchronize", 2, (OWN, &second), 5).await;

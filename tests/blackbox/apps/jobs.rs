@@ -87,6 +87,7 @@ async fn a_job_of_a_command_app_takes_an_admin_and_is_never_begun_twice() {
     laptop.zctl("jobs run web true").await.refused(&["only an admin"]);
     site.nodes[0].zctl("jobs run web --job nightly").await.refused(&["no job \"nightly\""]);
 
+    site.nodes[0].zctl("nodes cordon n1").await.succeeded();
     let file = journal(&site, "begun");
     site.nodes[0].script("jobs run web --detach", &format!("echo once >>{file}; exec sleep 600")).await.succeeded();
     eventually(async || fs::read_to_string(&file).unwrap(), |text| !text.is_empty()).await;
@@ -184,6 +185,7 @@ async fn a_release_command_succeeds_before_traffic_moves_and_a_rollback_does_not
         "status 1",
         "release 1 goes on",
     ]);
+    node.zctl("rollback web --to 2").await.failed(&["web | migrating to v2", "release 1 goes on"]);
     site.set("refuse", false);
     site.set("hold", true);
     node.try_apply(&manifest("v3"), "--detach").await.succeeded();

@@ -43,7 +43,7 @@ async fn postgresql_keeps_its_rows_through_a_deploy_and_the_loss_of_its_node() {
     is_ready(node).await;
     query(
         node,
-        "create table t as select n, md5(n::text) || 'a-plain-word' as words from generate_series(1, 100000) n",
+        "create table t with (autovacuum_enabled = false) as select n, md5(n::text) || 'a-plain-word' as words from generate_series(1, 100000) n",
     )
     .await;
     node.apply(&manifest(2)).await;
@@ -63,7 +63,9 @@ async fn postgresql_keeps_its_rows_through_a_deploy_and_the_loss_of_its_node() {
     let node = &site.nodes[0];
     eventually(async || node.listed("ps db").await, |all| all[0]["state"] == "failed").await;
     node.zctl("volumes restore data").await.refused(&["--node"]);
-    node.zctl("volumes restore data --node n1").await.succeeded();
+    let restored = node.zctl("volumes restore data --node n1").await;
+    assert_contains(&restored.stderr, "whatever node n2 still has");
+    restored.succeeded();
     is_ready(node).await;
     assert_eq!(query(node, "select count(*), min(words) filter (where n = 0) from t").await, "100001|the last row");
     node.zctl("nodes rm n2").await.succeeded();
@@ -93,15 +95,22 @@ async fn a_schedule_runs_its_hook_keeps_the_latest_and_sees_all_files_at_one_ins
 
     // It counts in two files, with much to read between them. The first is never behind, nor more than one ahead.
     node.apply(&keeping(&image, "")).await;
-    let count = "n=0; while :; do n=$((n + 1)); echo $n >>/data/a; echo $n >>/data/z; usleep 2000; done";
-    let start = format!("head -c 4000000 /dev/urandom >/data/m; touch /data/a /data/z; ({count}) >/dev/null 2>&1 &");
-    node.script("exec web", &start).await.succeeded();
+    let count = "while :; do echo >>/data/$0a; echo >>/data/$0z; usleep 2000; done";
+    node.script("exec web", &format!("head -c 1000000 /dev/urandom >/data/m; sh -c '{count}' '' >/dev/null 2>&1 &"))
+        .await
+        .succeeded();
+    node.script("jobs run web --volumes --detach", &count.replace("$0", "job-").replace("job-z", "z-job"))
+        .await
+        .succeeded();
+    eventually(async || node.zctl("volumes files data").await.stdout, |files| files.contains("z-job")).await;
     node.zctl("volumes snapshot data").await.succeeded();
     assert_eq!(node.says().await, "v1");
     node.zctl("volumes restore data --into copy").await.succeeded();
     let lines = async |name| node.zctl(&format!("volumes cat copy {name}")).await.succeeded().lines().count();
-    let (first, last) = (lines("a").await, lines("z").await);
-    assert!(last > 0 && (last..=last + 1).contains(&first), "{first} and {last}");
+    for (first, last) in [(lines("a").await, lines("z").await), (lines("job-a").await, lines("z-job").await)] {
+        assert!(last > 0 && (last..=last + 1).contains(&first), "{first} and {last}");
+    }
+    node.zctl("jobs cancel web 1").await.succeeded();
     assert_eq!(node.zctl("volumes cat copy hook").await.succeeded(), "dump\n");
     node.zctl("volumes restore data 1 --into copy --yes").await.refused(&["no snapshot 1", "as it was"]);
 }
@@ -167,6 +176,7 @@ async fn a_restored_cluster_gets_its_volumes_and_built_images_back() {
     node.write("app/Dockerfile", format!("FROM {}\nENV SAY=built", site.image("base")));
     node.apply(&web("build = 'app'\nenv.LOCK = '/data/lock'\nvolumes.data = '/data'")).await;
     node.feed(&format!("backup set {safe} --every off"), PASSPHRASE).await.succeeded();
+    node.zctl("jobs run web --detach /server").await.succeeded();
     node.zctl("backup now").await.succeeded();
     assert_eq!(node.listed("volumes snapshots data").await[0]["cause"], "backup");
 
@@ -179,4 +189,5 @@ async fn a_restored_cluster_gets_its_volumes_and_built_images_back() {
     assert_contains(&page.body, "built");
     assert_eq!(cat(node, "lock").await, "built\nbuilt\n");
     assert_eq!(node.listed("volumes").await[0]["reason"], Value::Null);
+    node.zctl("jobs logs web 1").await.failed(&["the cluster was restored"]);
 }

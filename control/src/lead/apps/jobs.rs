@@ -104,7 +104,11 @@ impl Planner<'_> {
         }
         let Some(attempt) = run.under_way().cloned() else {
             return match app.filter(|_| !run.is_cancelled) {
-                Some(app) => self.begin_attempt(app, run, &job).err().map(|why| (RunState::Failed, why)),
+                Some(app) => {
+                    let failure = self.begin_attempt(app, run, &job).err()?;
+                    run.attempts += 1;
+                    self.retry(run, &job, failure)
+                }
                 None => Some((RunState::Cancelled, run.reason.clone())),
             };
         };
@@ -128,7 +132,12 @@ impl Planner<'_> {
             return Some((RunState::Succeeded, failure));
         } else if run.is_cancelled {
             return Some((RunState::Cancelled, run.reason.clone()));
-        } else if run.attempts > job.retries {
+        }
+        self.retry(run, &job, failure)
+    }
+
+    fn retry(&self, run: &mut Run, job: &Job, failure: String) -> Option<Ending> {
+        if run.attempts > job.retries {
             return Some((RunState::Failed, failure));
         }
         run.set_state(RunState::Waiting);
@@ -152,17 +161,25 @@ impl Planner<'_> {
         if let Some(empty) = volumes.iter().find(|it| !it.exists) {
             return Err(format!("volume {} has no files yet: its app has never run", empty.name));
         }
-        let nodes = match self.fleet.candidates(need, &self.deployment) {
+        // Where the app runs, its image is. That node may be cordoned.
+        let own =
+            self.instances(|it| it.duty().is_active() && it.release == run.release && self.fleet.is_live(&it.node));
+        let beside =
+            own.into_iter().find(|it| self.fleet.may_stay(it, app) && volumes.iter().all(|volume| it.mounts(volume)));
+        let node = match (self.fleet.candidates(need, &self.deployment), beside) {
             _ if volumes.iter().any(|it| self.fleet.is_held(it)) => return Ok(()),
-            Err(_) if self.fleet.is_uncertain() => return Ok(()),
-            nodes => nodes?,
+            (Err(_), Some(beside)) => beside.node,
+            (Err(_), None) if self.fleet.is_uncertain() => return Ok(()),
+            (nodes, _) => {
+                let (nodes, instances) = (nodes?, &self.deployment.instances);
+                let shared = nodes.iter().find(|member| instances.iter().any(|it| it.node == member.node.name));
+                shared.unwrap_or(&nodes[0]).node.name.clone()
+            }
         };
-        // Where the app runs, its image is.
-        let beside = nodes.iter().find(|member| self.deployment.instances.iter().any(|it| it.node == member.node.name));
         run.attempts += 1;
         run.attempt = Some(Instance {
             id: run.task + u64::from(run.attempts),
-            node: beside.unwrap_or(&nodes[0]).node.name.clone(),
+            node,
             release: run.release,
             revision: self.revision(),
             volumes: volumes.into_iter().map(|it| (it.name, Mounted { data: it.data, is_new: false })).collect(),

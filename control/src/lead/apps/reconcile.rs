@@ -101,6 +101,7 @@ impl<'a> Planner<'a> {
         let old: Vec<_> =
             state.releases(&key).take(excess).map(|it| it.number).filter(|number| !is_used(*number)).collect();
         deployment.failed_releases.retain(|number| !old.contains(number));
+        deployment.unprepared.retain(|number| !old.contains(number));
         let forgotten = state.runs(&key).take((state.runs(&key).count() + ended.len()).saturating_sub(RUNS_KEPT));
         let removed = old.into_iter().map(|number| key.release(number)).chain(forgotten.map(Run::key)).collect();
         let mut put = vec![Kind::Deployment(deployment.clone())];

@@ -136,6 +136,7 @@ impl Planner<'_> {
             self.deployment.last_release += 1;
             (rollout.release, rollout.awaits_command) =
                 (self.deployment.last_release, !workload.release_command.is_empty());
+            self.deployment.unprepared.extend(rollout.awaits_command.then_some(rollout.release));
             self.new_release = Some(Release {
                 project: app.project.clone(),
                 environment: app.environment.clone(),
@@ -163,6 +164,7 @@ impl Planner<'_> {
                 return Err(Halt::Failed(format!("its release command did not succeed: {}", run.reason)));
             }
             rollout.awaits_command = false;
+            self.deployment.unprepared.retain(|it| *it != rollout.release);
             self.enter_starting(rollout);
             return self.start(app, rollout);
         }

@@ -5,7 +5,7 @@
 //! wait at the same gate while the node stops the old container and starts the new.
 
 use zarpa_proto::key::Key;
-use zarpa_proto::v1::{Condition, Duty, Instance, Mounted, Phase, Volume};
+use zarpa_proto::v1::{Condition, Deployment, Duty, Instance, Mounted, Phase, Volume};
 
 use super::fleet::Need;
 use super::reconcile::Planner;
@@ -65,7 +65,7 @@ impl Planner<'_> {
             return if is_wanted { self.place(need).map(drop) } else { Ok(()) };
         }
         let is_free = |volume: &Volume| {
-            let mut all = self.state.deployments().flat_map(|it| &it.instances);
+            let mut all = self.state.deployments().flat_map(Deployment::placed);
             writer.as_ref().is_some_and(|it| it.mounts(volume))
                 || (!self.fleet.taken.contains(&volume.key()) && !all.any(|it| it.mounts(volume)))
         };

@@ -21,24 +21,29 @@ use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{Artifact, Build, BuildImage, Deployment, Node, Pin, chore};
 use zarpa_proto::{source, visit};
 
-pub(super) use self::git::Checkout;
+pub(super) use self::git::{Checkout, is_same_repository};
 use super::Leader;
 use super::chores::refusal;
 use crate::{now_ms, pki};
 
-/// Where nodes have this label, they make all builds.
+/// A node's label: `true` or a project's name for one that builds before others do, and `false` for one that never does.
 const BUILDER: &str = "builder";
 const CHECKOUTS_AT_ONCE: usize = 4;
+
+/// Whether `node` builds for another project alone, and so must not hold the images of this one.
+fn is_reserved(node: &Node, project: &str) -> bool {
+    node.labels.get(BUILDER).is_some_and(|it| !["true", "false", project].contains(&it.as_str()))
+}
 
 pub(super) struct Office {
     /// The ids of artifacts that a node may hold before the state has them.
     coming: Mutex<HashSet<String>>,
-    checkouts: Semaphore,
+    checkouts: Arc<Semaphore>,
 }
 
 impl Default for Office {
     fn default() -> Self {
-        Self { coming: Mutex::default(), checkouts: Semaphore::new(CHECKOUTS_AT_ONCE) }
+        Self { coming: Mutex::default(), checkouts: Semaphore::new(CHECKOUTS_AT_ONCE).into() }
     }
 }
 
@@ -72,7 +77,8 @@ impl Leader {
             commit.clone_from(&checkout.commit);
             let file = tempfile::tempfile_in(&self.control.config.directory).map_err(|error| error.to_string())?;
             let pack = move || {
-                let digest = source::pack(&checkout.directory(&how.context)?, &how.dockerfile, &file)?;
+                let digest =
+                    source::pack(&checkout.directory(&how.context)?, &how.dockerfile, source::Modes::Git, &file)?;
                 (&file).rewind().map(|()| (digest, Some(file)))
             };
             let done = tokio::task::spawn_blocking(pack).await.map_err(io::Error::other).flatten();
@@ -93,7 +99,9 @@ impl Leader {
         nodes: &[Node],
     ) -> Result<Pin, Status> {
         let (state, rollout) = (self.state(), deployment.rollout.clone().unwrap_or_default());
-        let (builder, architecture) = self.builder(deployment, nodes).ok_or_else(|| refusal("no node can build it"))?;
+        let (builder, architecture) = self
+            .builder(deployment, nodes)
+            .ok_or_else(|| refusal("no node can build it: see their label `builder`"))?;
         let (project, recipe) =
             (&deployment.project, hex(&sha256(&[build.encode_to_vec(), architecture.into()].concat())));
         let known = state.artifact(project, &recipe).filter(|_| !rollout.force);
@@ -151,11 +159,16 @@ impl Leader {
             Some(agent.architecture.clone())
         };
         let (state, architecture) = (self.state(), nodes.iter().find_map(engine)?);
-        let labelled = state.nodes().filter(|it| !it.cordoned && it.labels.get(BUILDER).is_some_and(|it| it == "true"));
-        let all = labelled.map(|node| (true, node)).chain(nodes.iter().map(|node| (false, node)));
+        let labelled = state.nodes().filter(|it| !it.cordoned && it.labels.contains_key(BUILDER));
+        let rank = |node: &Node| match node.labels.get(BUILDER).map(String::as_str) {
+            None => Some(0),
+            Some("true") => Some(1),
+            Some(project) => (project == deployment.project && project != "false").then_some(2),
+        };
+        let all = labelled.chain(nodes).filter_map(|node| Some((rank(node)?, node)));
         let draw = |node: &Node| sha256(format!("{} {} {}", deployment.project, deployment.app, node.id).as_bytes());
         let fitting = all.filter(|(_, node)| engine(node).as_ref() == Some(&architecture));
-        Some((fitting.max_by_key(|(is_labelled, node)| (*is_labelled, draw(node)))?.1.clone(), architecture))
+        Some((fitting.max_by_key(|(rank, node)| (*rank, draw(node)))?.1.clone(), architecture))
     }
 
     async fn store_artifact(&self, artifact: Artifact) -> Result<(), Status> {

@@ -9,7 +9,7 @@ use tonic::Status;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{Artifact, Item, Node, Phase, PullLoginRequest, Role, Sort, Workload};
 
-use super::git;
+use super::{git, is_reserved};
 use crate::lead::Leader;
 use crate::lead::chores::refusal;
 use crate::now_ms;
@@ -118,7 +118,9 @@ impl Leader {
         let others = state
             .nodes()
             .filter(|node| self.is_live(node.id) && !node.drained && holders.iter().all(|it| it.id != node.id));
-        let able = others.filter(|node| artifact.image.is_none() || self.has_engine(node));
+        let able = others.filter(|node| {
+            artifact.image.is_none() || (self.has_engine(node) && !is_reserved(node, &artifact.project))
+        });
         able.max_by_key(|node| (node.role() == Role::Control, node.ingress, fastrand::u32(..))).cloned()
     }
 

@@ -1,5 +1,8 @@
 //! Takes a user's source, unless the cluster has it.
 
+use std::time::Duration;
+
+use tokio::time::timeout;
 use tonic::Status;
 use zarpa_proto::v1::{Artifact, Receive, chore, frame};
 use zarpa_proto::visit::End;
@@ -8,14 +11,16 @@ use crate::lead::Leader;
 use crate::lead::chores::refusal;
 use crate::{now_ms, pki};
 
+const PATIENCE: Duration = Duration::from_secs(1800);
 /// For an apply to follow an upload.
 const SPARED_MS: u64 = 3_600_000;
 /// Of a project's sources that nothing has used yet.
 const MAX_SPARED: usize = 64;
 
 impl Leader {
+    /// One of each project at a time, which bounds the room that they take before they are counted.
     pub(crate) async fn take_source(&self, project: &str, digest: &str, user: End) -> Result<(), Status> {
-        let (_turn, state) = (self.turns.take(&format!("{project} {digest}")).await, self.state());
+        let (_turn, state) = (self.turns.take(&format!("upload of {project}")).await, self.state());
         let known = state.artifact(project, digest).filter(|it| it.image.is_none());
         if known.is_none()
             && state.artifacts().filter(|it| it.project == project && it.spared_until_ms > 0).count() >= MAX_SPARED
@@ -33,7 +38,8 @@ impl Leader {
         let (own, item) = (self.control.node(), source.item());
         user.outbox.send(frame::Kind::End(true)).await.map_err(refusal)?;
         let receive = chore::Kind::Receive(Receive { item: Some(item.clone()), any_links: false });
-        if self.feed_chore(own, receive, user.inbox, "the client").await?.digest != source.digest {
+        let received = timeout(PATIENCE, self.feed_chore(own, receive, user.inbox, "the client")).await;
+        if received.map_err(|_| refusal("the upload took over 30 minutes"))??.digest != source.digest {
             let _ = self.discard(own, item).await;
             return Err(refusal("the source is not what its digest says"));
         }

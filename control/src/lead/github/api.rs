@@ -71,7 +71,11 @@ impl Leader {
                 answer.extend_from_slice(&piece);
             }
             if !response.status().is_success() {
-                return Err(format!("the answer is {}", response.status()).into());
+                let said = serde_json::from_slice::<Value>(&answer).unwrap_or_default();
+                let said = said["message"]
+                    .as_str()
+                    .map(|it| format!(": {:?}", &it[..it.floor_char_boundary(MAX_DESCRIPTION)]));
+                return Err(format!("the answer is {}{}", response.status(), said.unwrap_or_default()).into());
             }
             Fallible::Ok(serde_json::from_slice(&answer)?)
         };
@@ -92,7 +96,7 @@ impl Leader {
             "/app/installations/{}/access_tokens",
             installation["id"].as_u64().ok_or("GitHub has named no installation")?
         );
-        let scope = json!({ "repositories": [name.rsplit('/').next()] });
+        let scope = json!({ "repositories": [name.rsplit('/').next()], "permissions": { "contents": "read", "statuses": "write" } });
         let granted = self.call_github(repository, &path, &proof, Some(scope)).await?;
         let token = granted["token"].as_str().filter(|it| it.bytes().all(|byte| byte.is_ascii_graphic()));
         Ok(Some(token.ok_or("GitHub has given no token")?.to_owned()))
@@ -108,7 +112,8 @@ impl Leader {
     ) {
         let context =
             format!("zarpa/{}/{}", track.project, if track.pull > 0 { "preview" } else { &track.environment });
-        let description: String = description.chars().take(MAX_DESCRIPTION).collect();
+        // GitHub refuses a character that takes four bytes.
+        let description: String = description.chars().filter(|it| it.len_utf8() < 4).take(MAX_DESCRIPTION).collect();
         let url = Some(&track.url).filter(|url| !url.is_empty() && state == "success");
         let status = json!({ "state": state, "description": description, "context": context, "target_url": url });
         let post = async || {

@@ -2,6 +2,7 @@
 //! leader carries on. This file has the commands.
 
 mod api;
+mod manifest;
 mod preview;
 mod tracks;
 mod webhook;
@@ -112,7 +113,7 @@ impl Leader {
             if !has_own {
                 (given.credential, given.app_id) = (old.credential, old.app_id);
             }
-            let mut new = match checked(Repository { deliveries: old.deliveries, ..given }) {
+            let mut new = match checked(Repository { deliveries: old.deliveries, closed: old.closed, ..given }) {
                 Ok(new) => new,
                 Err(why) => return refuse(why),
             };

@@ -3,28 +3,25 @@
 //! Each step can be taken again, as it is by the next leader.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 use zarpa_proto::key::Key;
-use zarpa_proto::manifest::{Limits, Scope, Source};
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{
     Build, Caller, Manifest, Outcome, Pending, Phase, Repository, SetSecretsRequest, TlsMode, Track, TrackState,
     VolumeRequest,
 };
 
-use super::preview;
+use super::{manifest, preview};
 use crate::access::{Place, Rank, Rights};
-use crate::lead::builds::Checkout;
 use crate::lead::change::enact;
 use crate::lead::projects::remove_the_rest;
 use crate::lead::{Leader, Order, secrets};
 use crate::now_ms;
-use crate::plan::{Proposal, undecided};
+use crate::plan::{Command, Proposal, undecided};
 use crate::state::State;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -64,7 +61,8 @@ fn review(state: &State, track: &Track, now: u64) -> Option<Track> {
     } else if track.pull > 0 && track.state() == TrackState::Queued && !track.has_room {
         let others = state
             .tracks()
-            .filter(|it| (&it.project, &it.repository, it.has_room) == (&track.project, &track.repository, true));
+            .filter(|it| (&it.project, &it.repository, it.has_room) == (&track.project, &track.repository, true))
+            .filter(|it| it.state() != TrackState::Closing);
         let max = repository?.previews.as_ref()?.max;
         (next.has_room, next.message) = match others.count() as u32 {
             // Its removal would take all of that along.
@@ -78,22 +76,8 @@ fn review(state: &State, track: &Track, now: u64) -> Option<Track> {
     Some(next).filter(|next| next != track)
 }
 
-/// The manifest of a checkout, with each directory that it builds named as a part of that commit.
-fn load(checkout: &Checkout, repository: &Repository, environment: &str) -> Result<Manifest, String> {
-    let source = Source::read_within(&checkout.root, Path::new(&repository.manifest), Limits::default());
-    let scope = Scope { project: Some(repository.project.clone()), environment: Some(environment.to_owned()) };
-    let mut manifest = source.and_then(|it| it.load(&scope)).map_err(|error| error.to_string())?.manifest;
-    for build in
-        manifest.apps.iter_mut().filter_map(|app| app.workload.as_mut()?.build.as_mut()).filter(|it| it.is_local())
-    {
-        build.context = Path::new(&build.context)
-            .strip_prefix(&checkout.root)
-            .map_err(|error| error.to_string())?
-            .display()
-            .to_string();
-        (build.git, build.r#ref) = (repository.clone_url.clone(), checkout.commit.clone());
-    }
-    Ok(manifest)
+fn is_closed(state: &State, track: &Track) -> bool {
+    state.track(&track.key()).is_none_or(|it| it.state() == TrackState::Closing)
 }
 
 /// `None` while it goes on.
@@ -183,7 +167,11 @@ impl Leader {
             Err(Halt::Failed(why)) if !is_closing => {
                 (TrackState::Failed, "failure", why[..why.floor_char_boundary(MAX_MESSAGE)].to_owned())
             }
-            Err(_) => return sleep(RETRY_AFTER).await,
+            Err(Halt::Failed(why)) => {
+                tracing::warn!("preview {} can't be removed yet: {why}", track.environment);
+                return sleep(10 * RETRY_AFTER).await;
+            }
+            Err(Halt::Interrupted) => return sleep(RETRY_AFTER).await,
         };
         if !is_closing && !track.commit.is_empty() {
             self.report_to_github(&repository, &track, word, &message).await;
@@ -211,26 +199,30 @@ impl Leader {
 
     /// A branch is taken as it is now, so pushes that are told out of order do no harm.
     async fn deploy(self: &Arc<Self>, repository: &Repository, track: &mut Track) -> Result<(), Halt> {
-        let (key, place) = (track.key(), Place::new(&track.project, &track.environment));
-        let is_closed = |state: &State| state.track(&key).is_none_or(|it| it.state() == TrackState::Closing);
+        let place = Place::new(&track.project, &track.environment);
         let is_free = |state: &State| {
             state
                 .apps_of(&place.project, &place.environment)
                 .filter_map(|app| state.deployment(&app.key()))
                 .all(|it| undecided(it).is_none())
         };
-        let _ = timeout(TURN_PATIENCE, self.state_when(|state| is_free(state) || is_closed(state))).await;
+        let _ = timeout(TURN_PATIENCE, self.state_when(|state| is_free(state) || is_closed(state, track))).await;
         let name = if track.pull > 0 { track.commit.clone() } else { format!("refs/heads/{}", track.branch) };
-        track.commit = if track.pull > 0 { name.clone() } else { String::new() };
         let wanted = Build { git: repository.clone_url.clone(), r#ref: name, ..Build::default() };
-        let checkout = self.check_out(&track.project, &wanted).await.map_err(Halt::Failed)?;
+        let mut checkout = self.check_out(&track.project, &wanted).await;
+        if checkout.is_err() {
+            sleep(RETRY_AFTER).await;
+            checkout = self.check_out(&track.project, &wanted).await;
+        }
+        let checkout = checkout.map_err(Halt::Failed)?;
         track.commit.clone_from(&checkout.commit);
         self.report_to_github(repository, track, "pending", &format!("deploying to {}", track.environment)).await;
         let previews = repository.previews.as_ref().filter(|_| track.pull > 0);
-        let environment = if track.pull > 0 { preview::TEMPLATE } else { &track.environment };
-        let mut manifest =
-            crate::blocking(move || load(&checkout, repository, environment)).await.map_err(Halt::Failed)?;
-        if is_closed(&self.state()) || (track.pull > 0 && previews.is_none()) {
+        let loaded = crate::blocking(|| manifest::load(&self.state(), &checkout, repository, track)).await;
+        drop(checkout);
+        let mut manifest = loaded.map_err(Halt::Failed)?;
+        track.owner.clone_from(&manifest.name);
+        if is_closed(&self.state(), track) || (track.pull > 0 && previews.is_none()) {
             return Err(Halt::Interrupted);
         } else if let Some(previews) = previews {
             preview::adapt(&mut manifest, &track.environment, previews);
@@ -240,17 +232,42 @@ impl Leader {
         track.url = first
             .map(|it| format!("{}://{}/", if it.tls() == TlsMode::Off { "http" } else { "https" }, it.host))
             .unwrap_or_default();
-        let proposal = Proposal::Apply {
-            manifest,
-            prune: repository.prune || track.pull > 0,
-            allow_empty_volumes: track.pull > 0,
-        };
+        self.apply_for(track, &manifest, repository.prune, true).await?;
+        self.apply_for(track, &manifest, repository.prune, false).await
+    }
+
+    /// Returns once the rollouts have ended. Those of a preview are cancelled by its next commit.
+    async fn apply_for(
+        self: &Arc<Self>,
+        track: &Track,
+        manifest: &Manifest,
+        prune: bool,
+        only_new_apps: bool,
+    ) -> Result<(), Halt> {
+        let (manifest, is_preview) = (manifest.clone(), track.pull > 0);
+        let proposal =
+            Proposal::Apply { manifest, prune: prune || is_preview, allow_empty_volumes: is_preview, only_new_apps };
         let mut pending = accepted(self.propose(&order("apply", track), proposal).await?)?.pending;
         pending.retain(|it| it.rollout > 0);
-        let results = |state: &State| pending.iter().map(|it| result_of(state, it)).collect::<Option<Result<(), _>>>();
         let has_ended = |state: &State| pending.iter().all(|it| result_of(state, it).is_some());
-        let state = self.state_when(|state| has_ended(state) || is_closed(state)).await;
-        results(&state).ok_or(Halt::Interrupted)?.map_err(Halt::Failed)
+        let is_overtaken = |state: &State| {
+            let now = state.track(&track.key());
+            is_preview && now.is_some_and(|it| it.state() == TrackState::Queued && it.commit != track.commit)
+        };
+        let state = self.state_when(|state| has_ended(state) || is_closed(state, track) || is_overtaken(state)).await;
+        if is_closed(&state, track) {
+            return Err(Halt::Interrupted);
+        }
+        let mut result = Ok(());
+        for it in &pending {
+            let ended = result_of(&state, it);
+            if ended.is_none() {
+                let cancel = Proposal::App(Key::app(&it.project, &it.environment, &it.app), Command::Cancel);
+                self.propose(&order("deploy", track), cancel).await?;
+            }
+            result = result.and(ended.unwrap_or_else(|| Err("a later commit has taken its place".to_owned())));
+        }
+        result.map_err(Halt::Failed)
     }
 
     /// A preview gets those of the environment `preview` that its manifest names, and no others.

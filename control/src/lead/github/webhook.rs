@@ -48,6 +48,7 @@ fn read(state: &State, repository: &Repository, event: &str, payload: &Value, no
         let known = state.track(&blank.key()).cloned().unwrap_or(blank);
         Track { generation: known.generation + 1, state: TrackState::Queued.into(), message: String::new(), ..known }
     };
+    let is_commit = |text: &&str| [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     if event == "push" {
         let branch = payload["ref"]
             .as_str()
@@ -55,13 +56,14 @@ fn read(state: &State, repository: &Repository, event: &str, payload: &Value, no
             .filter(|_| payload["deleted"] != true);
         let (branch, environment) =
             branch.and_then(|it| repository.branches.get_key_value(it)).ok_or("no environment follows this ref")?;
-        return Ok(Track { branch: branch.clone(), ..track(environment.clone()) });
+        // It gets the status if the branch can't be fetched.
+        let commit = payload["after"].as_str().filter(is_commit).unwrap_or_default().to_owned();
+        return Ok(Track { branch: branch.clone(), commit, ..track(environment.clone()) });
     } else if event != "pull_request" {
         return Err("only push and pull_request are acted on".to_owned());
     }
     let (previews, about) =
         (repository.previews.as_ref().ok_or("the repository has no previews")?, &payload["pull_request"]);
-    let is_commit = |text: &&str| [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     let updated = about["updated_at"]
         .as_str()
         .and_then(|text| humantime::parse_rfc3339(text).ok()?.duration_since(std::time::UNIX_EPOCH).ok());
@@ -74,13 +76,12 @@ fn read(state: &State, repository: &Repository, event: &str, payload: &Value, no
     let is_fork =
         !about["head"]["repo"]["full_name"].as_str().is_some_and(|name| name.eq_ignore_ascii_case(&repository.name));
     match payload["action"].as_str().unwrap_or_default() {
-        _ if updated_ms < track.updated_ms => {
+        _ if updated_ms < track.updated_ms.max(repository.closed.get(&pull).copied().unwrap_or(0)) => {
             return Err("a later change of the pull request has come first".to_owned());
         }
-        "closed" if is_new => return Err("the pull request has no preview".to_owned()),
-        "closed" => track.set_state(TrackState::Closing),
+        "closed" => return Ok(Track { state: TrackState::Closing.into(), updated_ms, ..track }),
         "opened" | "reopened" | "synchronize" if is_fork => {
-            (track.state, track.message) = (TrackState::Unapproved.into(), UNAPPROVED.into())
+            (track.state, track.message) = (TrackState::Unapproved.into(), UNAPPROVED.into());
         }
         "opened" | "reopened" | "synchronize" => {}
         _ => return Err("the pull request's code has not changed".to_owned()),
@@ -93,7 +94,9 @@ fn read(state: &State, repository: &Repository, event: &str, payload: &Value, no
     {
         return Err(format!("{room} pull requests of the repository have previews or wait for them"));
     }
-    Ok(Track { updated_ms, expires_ms: now + previews.ttl_ms, ..track })
+    // A push that nobody has approved keeps no preview alive.
+    let expires_ms = if is_fork && track.has_room { track.expires_ms } else { now + previews.ttl_ms };
+    Ok(Track { updated_ms, expires_ms, ..track })
 }
 
 impl Leader {
@@ -119,14 +122,24 @@ impl Leader {
         let digests = [delivery.id.as_bytes(), &delivery.body]
             .map(sha256)
             .map(|it| u64::from_le_bytes(std::array::from_fn(|at| it[at])));
-        if repository.deliveries.iter().any(|known| digests.contains(known)) {
+        let read = read(&transaction.state, &repository, &delivery.event, &payload, transaction.now);
+        let known =
+            read.as_ref().ok().and_then(|it| transaction.state.track(&it.key()).filter(|old| old.commit == it.commit));
+        // GitHub's "Redeliver" tries a deploy that has failed again.
+        if !repository.deliveries.iter().any(|known| digests.contains(known)) {
+            repository.deliveries.extend(digests);
+        } else if known.is_none_or(|it| it.state() != TrackState::Failed) {
             return Ok("ignored: it has been delivered before".to_owned());
         }
-        let track = match read(&transaction.state, &repository, &delivery.event, &payload, transaction.now) {
+        let track = match read {
             Ok(track) => track,
             Err(why) => return Ok(format!("ignored: {why}")),
         };
-        repository.deliveries.extend(digests);
+        if track.state() == TrackState::Closing {
+            repository.closed.insert(track.pull, track.updated_ms);
+            let oldest = repository.closed.iter().min_by_key(|(_, time)| **time).map(|(pull, _)| *pull);
+            oldest.filter(|_| repository.closed.len() > MAX_PULLS).and_then(|pull| repository.closed.remove(&pull));
+        }
         repository.deliveries.drain(..repository.deliveries.len().saturating_sub(DIGESTS_KEPT));
         transaction.cause.place = Place::new(&project, &track.environment);
         transaction.record("github.delivered", &Key::of(Key::REPOSITORIES, &named).to_string(), &delivery.event);

@@ -53,6 +53,7 @@ impl Leader {
             }
         };
         let outcome = self.refill(order, &volumes, &node, receive).await?;
+        let outcome = self.delete_data(order, outcome, &volumes).await;
         outcome.problems.first().map_or(Ok(()), |problem| Err(refusal(&problem.message)))
     }
 }

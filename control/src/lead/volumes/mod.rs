@@ -16,7 +16,7 @@ use zarpa_proto::v1::{Change, Node, Outcome, Volume, VolumeRequest, VolumeStatus
 use super::change::refuse;
 use super::chores::refusal;
 use super::{Leader, Order};
-use crate::access::Place;
+use crate::access::{Place, Trust};
 use crate::plan::new_volume;
 use crate::state::State;
 
@@ -108,6 +108,11 @@ impl Leader {
                     volume.name
                 )));
             }
+            let app = transaction.state.app_with(volume).filter(|_| order.rights.trust() < Trust::Admin);
+            if let Some(app) = app.filter(|app| app.workload.as_ref().is_some_and(|it| it.reaches_node())) {
+                let why = format!("only an admin of the cluster may change the volumes of {}", app.key());
+                return Err(refusal(format!("{why}, which mounts a path of a node")));
+            }
             check(&transaction.state, volume)?;
         }
         let keys: Vec<_> = volumes.iter().map(Volume::key).filter(|_| !order.options.dry_run).collect();
@@ -139,7 +144,11 @@ impl Leader {
             ("", own) => self.live_node(own).map_err(|status| hint(status.message()))?,
             (asked, _) => self.live_node(asked)?,
         };
-        if node.drained { Err(refusal(format!("node {} is drained", node.name))) } else { Ok(node) }
+        match node {
+            _ if node.drained => Err(refusal(format!("node {} is drained", node.name))),
+            _ if node.cordoned && node.name != volume.node => Err(refusal(format!("node {} is cordoned", node.name))),
+            node => Ok(node),
+        }
     }
 
     pub(crate) async fn add_volume(
@@ -206,7 +215,7 @@ impl Leader {
             transaction.record("volume.removed", name, "");
             Ok(vec![Change::new("remove", "volume", name)])
         });
-        Ok(self.delete_data(order, outcome.await?, &[volume.clone()]).await)
+        Ok(self.delete_data(order, outcome.await?, std::slice::from_ref(&volume)).await)
     }
 
     /// That which `volumes` had before `outcome`.

@@ -23,7 +23,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Leader {
     /// Gives each of `volumes`, which are held, new content on `node`. `fill` gets each as it is and as it is to be,
-    /// and says whether there was anything to put there.
+    /// and says whether there was anything to put there. The old data is left for the caller to delete.
     pub(super) async fn refill<F>(
         self: &Arc<Self>,
         order: &Order,
@@ -68,11 +68,17 @@ impl Leader {
                 .map(|it| Change::new("update", "volume", &format!("{} on {}", it.name, node.name)))
                 .collect())
         });
-        let outcome = outcome.await?;
+        let (mut outcome, state) = (outcome.await?, self.state());
         for unused in filled.iter().filter(|it| it.is_used() && !outcome.problems.is_empty()) {
             let _ = self.discard(node, unused.item()).await;
         }
-        Ok(self.delete_data(order, outcome, volumes).await)
+        let app = volumes.first().and_then(|it| state.app_with(it)).filter(|_| outcome.problems.is_empty());
+        if let Some((app, why)) = app.and_then(|app| Some((app.key(), self.objection(&state, app, &node.name)?))) {
+            outcome
+                .warnings
+                .push(format!("{app} stays down until its manifest lets it run there: node {} {why}", node.name));
+        }
+        Ok(outcome)
     }
 
     /// With the other volumes of its app.
@@ -118,6 +124,7 @@ impl Leader {
             self.copy(&from, old.item(), to, new.item()).await.map(|()| true)
         };
         let outcome = self.refill(order, &volumes, &node, copy).await?;
+        let outcome = self.delete_data(order, outcome, &volumes).await;
         let deployment = app.and_then(|app| state.deployment(&app.key())).filter(|_| !outcome.changes.is_empty());
         Ok(Outcome { pending: deployment.iter().map(|it| it.pending(0)).collect(), ..outcome })
     }

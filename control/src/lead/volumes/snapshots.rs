@@ -46,7 +46,7 @@ fn is_due(state: &State, volume: &Volume, now: u64) -> bool {
     let (every_ms, is_paused) =
         (rules(state, volume).every_ms, state.backup_plan().is_some_and(|it| it.failure == PAUSED));
     let due =
-        (volume.last_snapshot_ms.max(volume.made_ms) + every_ms).max(volume.last_failure_ms + every_ms.min(RETRY_MS));
+        (volume.last_scheduled_ms.max(volume.made_ms) + every_ms).max(volume.last_failure_ms + every_ms.min(RETRY_MS));
     volume.exists && every_ms > 0 && !is_paused && now >= due
 }
 
@@ -59,7 +59,9 @@ impl Leader {
             at_work.retain(|_, work| !work.is_finished());
             let state = self.state_when(|state| state.volumes().next().is_some()).await;
             for volume in state.volumes().filter(|it| is_due(&state, it, now_ms())) {
-                if at_work.len() < AT_ONCE && !at_work.contains_key(&volume.id) {
+                // No project's hooks take all the room.
+                let own = state.volumes().filter(|it| it.project == volume.project && at_work.contains_key(&it.id));
+                if at_work.len() < AT_ONCE && !at_work.contains_key(&volume.id) && own.count() < AT_ONCE / 2 {
                     let work = self.ended.clone().run_until_cancelled_owned(self.clone().tend_volume(volume.clone()));
                     at_work.insert(volume.id.clone(), tokio::spawn(work));
                 }
@@ -77,7 +79,7 @@ impl Leader {
             Order::new("volumes restore", Rights { caller: console(self.control.node()), needs: Rank::Admin }, place);
         let restored = async {
             // Its directory may have been brought over by hand.
-            if !self.is_lost(&volume).await {
+            if !self.is_lost(&volume).await? {
                 return self.note_volume(&order.cause, &volume, |it| it.awaits_restore = false, None).await;
             }
             let request = VolumeRequest { name: volume.name.clone(), ..VolumeRequest::default() };
@@ -141,7 +143,12 @@ impl Leader {
         };
         match made.await {
             Ok(made) => {
-                let succeed = |it: &mut Volume| (it.last_snapshot_ms, it.failure) = (now_ms(), String::new());
+                let succeed = |it: &mut Volume| {
+                    (it.last_snapshot_ms, it.failure) = (now_ms(), String::new());
+                    if reason == "schedule" {
+                        it.last_scheduled_ms = it.last_snapshot_ms;
+                    }
+                };
                 self.note_volume(&cause, volume, succeed, Some(("snapshot.made", &made.label))).await.map(|()| made)
             }
             // Whoever has asked for it is told, and needs no alert.
@@ -196,10 +203,15 @@ impl Leader {
     }
 
     /// Whether its node is, or has answered that it lacks the files.
-    async fn is_lost(&self, volume: &Volume) -> bool {
-        let Some(node) = self.state().node(&volume.node).cloned() else { return false };
-        let lacks = async || self.stock_of(&node).await.is_ok_and(|stock| !stock.contains(&volume.item()));
-        self.heard_from(node.id).is_dead || (volume.exists && lacks().await)
+    async fn is_lost(&self, volume: &Volume) -> Result<bool, Status> {
+        let Some(node) = self.state().node(&volume.node).cloned() else { return Ok(false) };
+        if self.heard_from(node.id).is_dead || !volume.exists {
+            return Ok(self.heard_from(node.id).is_dead);
+        }
+        let silent = |_| {
+            refusal(format!("node {} does not answer, but is not yet taken for lost: wait out --dead-after", node.name))
+        };
+        Ok(!self.stock_of(&node).await.map_err(silent)?.contains(&volume.item()))
     }
 
     /// Over a volume that is lost, this needs no stop and no confirming: nothing is deleted.
@@ -216,13 +228,10 @@ impl Leader {
         let name = if request.into.is_empty() { source.name.clone() } else { parse(&request.into)? };
         let fresh = |_| Volume { node: source.node.clone(), ..new_volume(&place.project, &place.environment, &name) };
         let volumes = [find(&state, place, &name).unwrap_or_else(fresh)];
-        let (node, is_lost) = (self.destination(&volumes[0], &request.node)?, self.is_lost(&volumes[0]).await);
-        let check = |state: &_, it: &Volume| match self.live_node(&it.node) {
-            _ if is_lost => Ok(()),
-            Err(status) if it.is_used() => {
-                Err(refusal(format!("{}, but is not yet taken for lost: wait out --dead-after", status.message())))
-            }
-            _ => check_unmounted(state, it)
+        let (node, is_lost) = (self.destination(&volumes[0], &request.node)?, self.is_lost(&volumes[0]).await?);
+        let check = |state: &_, it: &Volume| match is_lost {
+            true => Ok(()),
+            false => check_unmounted(state, it)
                 .and_then(|()| check_confirmed(it, request.confirmed || order.options.dry_run)),
         };
         let _hold = self.hold(order, &volumes, check).await?;
@@ -235,6 +244,15 @@ impl Leader {
             let load = shelving::Kind::Load(Load { item: Some(new.item()), label: label.clone() });
             async move { self.shelve(to, from, Some(load)).await.map(|_| true) }
         };
-        self.refill(order, &volumes, &node, load).await
+        let mut outcome = self.refill(order, &volumes, &node, load).await?;
+        if !is_lost {
+            return Ok(self.delete_data(order, outcome, &volumes).await);
+        }
+        // Its node may be back by now, with newer data than the snapshot has.
+        let Volume { node, data, .. } = &volumes[0];
+        outcome.warnings.push(format!(
+            "whatever node {node} still has of volume {name} stays in volumes/{data} of its data directory"
+        ));
+        Ok(outcome)
     }
 }
