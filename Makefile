@@ -1,10 +1,10 @@
-.PHONY: demo test lint optimised bench bench-proxies bench-optimised bench-baseline bench-cluster bench-fleet bench-certificates bench-waking bench-mesh bench-routing
+.PHONY: demo test lint chaos soak fuzz dist test-install optimised bench bench-proxies bench-optimised bench-baseline bench-cluster bench-fleet bench-certificates bench-waking bench-mesh bench-routing
 
 # Nothing may be built while something else is measured.
 .NOTPARALLEL:
 
 # Servers live in sbin, which is not on every user's path.
-export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/target/conda/seaweedfs/bin:$(CURDIR)/target/conda/biome/bin
+export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/target/conda/seaweedfs/bin:$(CURDIR)/target/conda/biome/bin:$(CURDIR)/target/conda/cargo-deny/bin
 
 demo:
 	@scripts/provide build
@@ -20,10 +20,40 @@ lint:
 	@scripts/provide build lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --no-default-features -- -D warnings
+	cargo-deny --locked check licenses sources
 	target/venv/bin/ruff check tests
 	target/venv/bin/ruff format --check tests
 	biome ci --error-on-warnings
-	shellcheck .ci/run scripts/* tests/apps/postgres examples/guestbook/app/www/cgi-bin/index.cgi
+	shellcheck .ci/run scripts/* packaging/deb/p* tests/apps/postgres examples/guestbook/app/www/cgi-bin/index.cgi
+
+BLACKBOX = cargo test --locked --workspace --test blackbox -- --ignored --nocapture
+
+# For example: make chaos SEEDS="7 8" FAULTS=30
+SEEDS ?= $(shell seq 20)
+FAULTS ?= 14
+chaos:
+	@scripts/provide build test
+	SEEDS="$(SEEDS)" FAULTS=$(FAULTS) $(BLACKBOX) chaos::
+
+MINUTES ?= 30
+soak:
+	@scripts/provide build test
+	MINUTES=$(MINUTES) $(BLACKBOX) soak::
+
+# For example: make fuzz TARGETS="framing archive" SECONDS=60
+SECONDS ?= 600
+fuzz:
+	@scripts/provide build
+	scripts/fuzz $(SECONDS) $(TARGETS)
+
+dist: optimised
+	scripts/dist target/optimised/zctl target/dist
+
+# It builds what is committed, from nothing, and so is left out of `make test`.
+test-install:
+	@scripts/provide build test
+	$(BLACKBOX) packages::
 
 optimised:
 	@scripts/provide build bench

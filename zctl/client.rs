@@ -14,6 +14,7 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 use tonic::{Code, Request, Response, Status};
+use zarpa_proto::trust::{OUTCOME_UNKNOWN, STORED};
 use zarpa_proto::v1::apps_client::AppsClient;
 use zarpa_proto::v1::control_client::ControlClient;
 use zarpa_proto::v1::domains_client::DomainsClient;
@@ -37,7 +38,6 @@ const RETRY_FOR: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 /// An outcome lists every change of a manifest.
 const MAX_REPLY: usize = 1 << 30;
-const UNKNOWN: &str = "the outcome is unknown";
 
 type Connection = InterceptedService<Channel, Bearer>;
 
@@ -193,9 +193,9 @@ impl Client {
     ) -> Result<T> {
         let (mut first_failure, mut in_doubt) = (None, false);
         let tell = |message: String, in_doubt: bool| match message {
-            _ if !changes => anyhow!("{}", message.replace(&format!(", so {UNKNOWN}"), "")),
-            _ if in_doubt && !message.contains(UNKNOWN) => {
-                anyhow!("{message}; an earlier try may have been stored, so {UNKNOWN}")
+            _ if !changes => anyhow!("{}", message.replace(&format!(", so {OUTCOME_UNKNOWN}"), "")),
+            _ if in_doubt && !message.contains(OUTCOME_UNKNOWN) => {
+                anyhow!("{message}; an earlier try may have been stored, so {OUTCOME_UNKNOWN}")
             }
             _ => anyhow!("{message}"),
         };
@@ -220,9 +220,12 @@ impl Client {
             };
             // Only a status made on this side has a source.
             let lost = std::error::Error::source(&status).is_some() || status.code() == Code::Cancelled;
-            let message =
-                if lost { format!("the node stopped answering, so {UNKNOWN}") } else { status.message().to_owned() };
-            in_doubt |= message.contains(UNKNOWN) || message.contains("is stored");
+            let message = if lost {
+                format!("the node stopped answering, so {OUTCOME_UNKNOWN}")
+            } else {
+                status.message().to_owned()
+            };
+            in_doubt |= message.contains(OUTCOME_UNKNOWN) || message.contains(STORED);
             if !lost && status.code() != Code::Unavailable {
                 return Err(tell(message, in_doubt));
             }

@@ -92,8 +92,13 @@ impl Saved {
     fn write(&self) -> Result<()> {
         let file = file()?;
         let write = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(&file))?;
-            zarpa_kernel::files::write_whole(&file, &serde_json::to_vec_pretty(self)?)
+            let directory = file.parent().unwrap_or(&file);
+            DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+            // Only its owner can read it.
+            let draft = tempfile::NamedTempFile::new_in(directory)?;
+            serde_json::to_writer_pretty(&draft, self)?;
+            draft.as_file().sync_all()?;
+            draft.persist(&file).map(drop).map_err(|error| error.error)
         };
         write().with_context(|| format!("can't write {}", file.display()))
     }

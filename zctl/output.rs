@@ -78,7 +78,9 @@ fn align<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> Vec<String>
 
 /// Milliseconds since 1970 as a time in UTC; `None` for zero, which means never.
 pub(crate) fn time(ms: u64) -> Option<String> {
-    let time = std::time::UNIX_EPOCH + std::time::Duration::from_millis(ms);
+    // The end of the year 9999, past which the format has no spelling. A file may have any time.
+    const LATEST_MS: u64 = 253_402_300_799_999;
+    let time = std::time::UNIX_EPOCH + std::time::Duration::from_millis(ms.min(LATEST_MS));
     (ms != 0).then(|| humantime::format_rfc3339_millis(time).to_string())
 }
 

@@ -3,13 +3,13 @@
 use tokio::sync::watch;
 use zarpa_proto::v1::{AgentReport, Found, InstanceReport};
 
-use crate::kernel;
+use crate::machine;
 
 pub(crate) struct Board(watch::Sender<AgentReport>);
 
 impl Board {
     pub(crate) fn new(commands: bool) -> Self {
-        let (cpu_millis, memory_bytes) = kernel::capacity();
+        let (cpu_millis, memory_bytes) = machine::capacity();
         Self(watch::Sender::new(AgentReport { commands, cpu_millis, memory_bytes, ..AgentReport::default() }))
     }
 
@@ -20,7 +20,7 @@ impl Board {
     /// `found` is absent if the engine does not answer.
     pub(crate) fn set_engine(&self, found: Option<Vec<Found>>) {
         self.0.send_if_modified(|report| {
-            let now = (kernel::architecture().to_owned(), found.is_some(), found.unwrap_or_default());
+            let now = (machine::architecture().to_owned(), found.is_some(), found.unwrap_or_default());
             let is_news = (&report.architecture, report.docker, &report.found) != (&now.0, now.1, &now.2);
             (report.architecture, report.docker, report.found) = now;
             is_news

@@ -16,7 +16,7 @@ use zarpa_proto::units::format_duration;
 use zarpa_proto::v1::{Health, Protocol};
 
 use crate::assignments::Assignment;
-use crate::kernel;
+use crate::machine;
 use crate::runtime::{Presence, Runtime};
 
 /// It is on this machine, so a new try is better than waiting for a lost SYN to be sent again.
@@ -38,7 +38,7 @@ impl Unready {
             Self::Failing(why) | Self::Unchecked(why) => return why.clone(),
         };
         let others: Vec<_> =
-            kernel::listeners(presence.pid).filter(|_| presence.is_alone).map(|it| it.to_string()).collect();
+            machine::listeners(presence.pid).filter(|_| presence.is_alone).map(|it| it.to_string()).collect();
         let hint = if others.is_empty() { String::new() } else { format!("; it listens on {}", others.join(" and ")) };
         format!("nothing answers on port {port}{hint}")
     }
@@ -55,7 +55,7 @@ pub(crate) async fn probe(
     let is_by_udp =
         job.instance.protocol() == Protocol::Udp && job.health().is_none_or(|it| !it.tcp && it.path.is_empty());
     if let Some(first) =
-        addresses.first().filter(|first| is_by_udp && kernel::takes_datagrams(pid, **first) == Some(false))
+        addresses.first().filter(|first| is_by_udp && machine::takes_datagrams(pid, **first) == Some(false))
     {
         return Err(Unready::NotListening(first.port()));
     }

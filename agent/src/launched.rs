@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use zarpa_kernel::estate::Estate;
 
-use crate::{Config, kernel};
+use crate::{Config, machine};
 
 /// Holds a file for each process that runs.
 const DIRECTORY: &str = "processes";
@@ -54,7 +54,7 @@ fn mark(config: &Config, instance: u64) -> PathBuf {
 /// `None` if that process has gone.
 fn marked(path: &Path) -> Option<u32> {
     let mark = fs::read_to_string(path).ok()?;
-    mark.split(' ').next()?.parse().ok().filter(|pid| kernel::birthmark(*pid).as_ref() == Some(&mark))
+    mark.split(' ').next()?.parse().ok().filter(|pid| machine::birthmark(*pid).as_ref() == Some(&mark))
 }
 
 /// Of an instance that is running.
@@ -100,7 +100,7 @@ impl Launched {
     pub(crate) fn add(&self, config: &Config, instance: u64, Child { pid, port, output }: Child) {
         let mark = mark(config, instance);
         let _ = fs::create_dir_all(mark.with_file_name(""))
-            .and_then(|()| fs::write(&mark, kernel::birthmark(pid).unwrap_or_default()));
+            .and_then(|()| fs::write(&mark, machine::birthmark(pid).unwrap_or_default()));
         self.0.lock().insert(instance, Entry { port, output });
     }
 

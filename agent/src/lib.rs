@@ -11,11 +11,11 @@ mod docker;
 mod health;
 mod inside;
 mod keeper;
-mod kernel;
 mod launched;
 mod launcher;
 mod load;
 mod logs;
+mod machine;
 mod names;
 mod process;
 mod runner;
@@ -57,6 +57,8 @@ use self::logs::Logs;
 use self::names::Names;
 pub use self::names::NamesConfig;
 use self::wakes::Wakes;
+#[cfg(feature = "fuzzing")]
+pub use self::{docker::fuzz_labels, volumes::fuzz_unpack};
 
 pub struct Config {
     pub directory: PathBuf,

@@ -21,7 +21,7 @@ use crate::launched::{self, Child, signal};
 use crate::launcher::Launcher;
 use crate::logs::MAX_LINE;
 use crate::runtime::{Failure, Presence, Runtime, STOP_PATIENCE, Seen, Usage};
-use crate::{Shared, kernel};
+use crate::{Shared, machine};
 
 pub(crate) struct Process {
     shared: Arc<Shared>,
@@ -117,7 +117,7 @@ impl Process {
             tell.send_replace(Some(how));
             stirred.notify_one();
         });
-        self.running = Some(Running { presence, is_paused: kernel::is_paused(pid), ended });
+        self.running = Some(Running { presence, is_paused: machine::is_paused(pid), ended });
     }
 
     fn keep_lines(&self, pipe: Option<pipe::Receiver>, stderr: bool) -> tokio::task::JoinHandle<Option<()>> {
@@ -211,6 +211,6 @@ impl Runtime for Process {
 
     async fn usage(&self) -> Option<Usage> {
         let group = self.alive()?.presence.pid;
-        tokio::task::spawn_blocking(move || kernel::group_usage(group)).await.ok()?
+        tokio::task::spawn_blocking(move || machine::group_usage(group)).await.ok()?
     }
 }

@@ -136,6 +136,45 @@ mod tests {
     }
 
     #[test]
+    fn whatever_is_known_no_request_is_frozen_or_left_waiting() {
+        let now = Instant::now() + 100 * SECOND;
+        for seed in 0..100_000 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let [duty_since, last_active, failed, reclaim] = [(); 4]
+                .map(|()| now - Duration::from_millis(rng.choice([0, 100, 1000, 5000, 40_000, 70_000]).unwrap()));
+            let paused = Stage::Paused { reclaim_at: rng.bool().then_some(reclaim + 10 * SECOND) };
+            let facts = Facts {
+                stage: rng.choice([Stage::Running, paused, Stage::Stopped]).unwrap(),
+                duty: Duty::try_from(rng.i32(0..6)).unwrap(),
+                duty_since,
+                sleep: serving(now).sleep.filter(|_| rng.bool()),
+                asked: rng.choice([None, None, Some(Condition::Paused), Some(Condition::Stopped)]).unwrap(),
+                is_wanted: rng.bool(),
+                in_flight: rng.u64(..2),
+                last_active,
+                failures: rng.bool().then(|| (rng.u32(1..40), failed)),
+                ..serving(now)
+            };
+            let (is_running, is_busy) = (facts.stage == Stage::Running, facts.in_flight > 0 || facts.is_wanted);
+            let is_retired = matches!(facts.duty, Duty::Standby | Duty::Leaving);
+            let is_overdue = is_retired && now >= duty_since + facts.drain;
+            let may_rest =
+                is_retired || facts.asked.is_some() || (facts.sleep.is_some() && now >= last_active + 5 * SECOND);
+            let is_awaited = facts.is_wanted && !is_running;
+            let holds = match next(&facts, now) {
+                Step::Wake => !is_running,
+                Step::Pause => is_running && !is_busy && may_rest,
+                Step::Reclaim => !is_running && !is_awaited,
+                Step::Stop => may_rest && !is_awaited && (!is_running || is_overdue),
+                Step::Remove => facts.duty == Duty::Leaving && (is_overdue || !(is_awaited || (is_running && is_busy))),
+                Step::Rest(Some(until)) => until > now && (!is_awaited || until <= now + MIN_BETWEEN_STARTS),
+                Step::Rest(None) => !is_awaited && facts.duty != Duty::Leaving,
+            };
+            assert!(holds, "seed {seed}: {:?}", next(&facts, now));
+        }
+    }
+
+    #[test]
     fn restarts_back_off_unless_a_request_is_waiting() {
         let now = Instant::now();
         let failed = |count| Facts { stage: Stage::Stopped, sleep: None, failures: Some((count, now)), ..serving(now) };

@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 use zarpa_proto::v1::{Condition, Sample, Tick};
 
 use crate::assignments::Assignment;
-use crate::{Shared, docker, kernel, launched};
+use crate::{Shared, docker, launched, machine};
 
 /// The CPU time of each instance when it was last read. The machine's is under zero.
 #[derive(Default)]
@@ -29,13 +29,13 @@ pub(crate) async fn measure(shared: &Shared, jobs: Vec<Assignment>) -> Tick {
     let measured = jobs.into_iter().filter(is_up).map(async |job| {
         let usage = if job.workload().is_command() {
             let group = launched::group(&shared.config, job.instance.id)?;
-            tokio::task::spawn_blocking(move || kernel::group_usage(group)).await.ok()?
+            tokio::task::spawn_blocking(move || machine::group_usage(group)).await.ok()?
         } else {
             docker::usage(shared, &job).await
         };
         Some((job.instance.id, job.app.as_str().to_owned(), usage?))
     });
-    let (measured, machine) = (join_all(measured).await, kernel::machine_usage().map(|it| (0, String::new(), it)));
+    let (measured, machine) = (join_all(measured).await, machine::machine_usage().map(|it| (0, String::new(), it)));
     let (before, mut tick) = (std::mem::take(&mut *readings), Tick::default());
     for (id, key, usage) in measured.into_iter().flatten().chain(machine) {
         let used = before.get(&id).map_or(0, |earlier| usage.cpu_ns.checked_sub(*earlier).unwrap_or(usage.cpu_ns));

@@ -6,9 +6,11 @@
 mod access;
 mod acme;
 mod api;
+mod ask_leader;
 pub mod backup;
 mod follow;
 mod lead;
+mod local;
 mod outbound;
 mod peers;
 mod pki;
@@ -26,27 +28,21 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use ipnet::Ipv4Net;
-use rustls::sign::CertifiedKey;
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::{Notify, OwnedMutexGuard, oneshot, watch};
+use tokio::sync::{OwnedMutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
-use tonic::transport::Channel;
 use zarpa_proto::fence::Grounds;
-use zarpa_proto::key::Key;
 use zarpa_proto::units::now_ms;
-use zarpa_proto::v1::members_client::MembersClient;
-use zarpa_proto::v1::{
-    AgentReport, Answer, Delta, DemandRequest, Errand, ExplainRouteRequest, Explanation, Hidden, Issuer, MeshCall,
-    MeshOffer, MeshPeer, MeshStatus, Node, PullLoginRequest, Registry, Role, Spending, Tick, UpstreamStatus, Visit,
-    errand,
-};
-use zarpa_proto::visit::End;
+use zarpa_proto::v1::{Answer, Errand, Issuer, Node, Role, errand};
 
 use self::follow::Following;
+#[cfg(feature = "fuzzing")]
+pub use self::follow::fuzz_files;
 pub use self::follow::read_served;
 use self::lead::Leader;
+pub use self::local::{LocalMesh, LocalNode};
 use self::peers::Peers;
 pub use self::pki::{Credentials, Enrolment, enrol};
 use self::raft::Core;
@@ -55,43 +51,6 @@ use self::state::State;
 
 const STORE_FILE: &str = "control.redb";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// The edge, the agent and the mesh of this node, as far as the control plane needs them.
-pub trait LocalNode: Send + Sync + 'static {
-    /// Returns once the change is being served, with the reason for each object that was refused.
-    fn apply(&self, delta: &Delta) -> Vec<(Key, String)>;
-    fn upstreams(&self, app: &Key) -> Vec<UpstreamStatus>;
-    /// Told when a request has counted against a shared rate limit. `spending` then takes all that have.
-    fn has_spent(&self) -> &Notify;
-    fn spending(&self) -> Spending;
-    /// Counts what other nodes have let through.
-    fn debit(&self, spending: &Spending);
-    fn explain(&self, request: &ExplainRouteRequest) -> Result<(Explanation, Option<Key>), String>;
-    /// The certificate from ACME, or the imported one, for `host`.
-    fn held(&self, host: &str) -> Option<Arc<CertifiedKey>>;
-    /// Asks the app behind `host` whether that may have a certificate. `None` if no route says to ask.
-    fn ask(&self, host: &str) -> Option<oneshot::Receiver<Result<bool, String>>>;
-    fn reports(&self) -> watch::Receiver<AgentReport>;
-    fn run(&self, errand: Errand) -> oneshot::Receiver<Answer>;
-    fn admit(&self, visit: Visit, end: End);
-    /// The requests so far, by app.
-    fn traffic(&self) -> Tick;
-    /// Takes over a connection to the API port that is meant for the gateway. Nothing of it has been read.
-    fn adopt(&self, stream: std::net::TcpStream);
-    /// `None` with `--mesh off`.
-    fn mesh(&self) -> Option<&dyn LocalMesh>;
-}
-
-#[tonic::async_trait]
-pub trait LocalMesh: Send + Sync {
-    fn offers(&self) -> watch::Receiver<MeshOffer>;
-    fn take_call(&self, call: MeshCall);
-    /// Takes over a connection to the API port that is meant for the relay.
-    fn adopt(&self, stream: std::net::TcpStream);
-    fn status(&self) -> MeshStatus;
-    /// `None` while the mesh is down.
-    async fn ping(&self, node: u64) -> Option<MeshPeer>;
-}
 
 pub struct Config {
     pub directory: PathBuf,
@@ -245,60 +204,6 @@ impl Control {
         self.served().issuer_pem(Issuer::ROOT)
     }
 
-    /// Has the leader get a certificate for a name that its app has allowed.
-    pub async fn demand(&self, host: String) {
-        let sent = async {
-            if let Ok(leader) = self.leading() {
-                return leader.demand(&host).await;
-            }
-            self.to_leader()?.demand(DemandRequest { host: host.clone() }).await.map(drop)
-        };
-        if let Err(status) = sent.await {
-            tracing::warn!("can't get a certificate for {host} now: {}", status.message());
-        }
-    }
-
-    /// What to pull an instance's image with; empty if there is nothing, or no leader to ask.
-    pub async fn pull_login(&self, request: PullLoginRequest) -> Registry {
-        let asked = async {
-            match self.leading() {
-                Ok(leader) => leader.pull_login(&self.node().name, &request),
-                Err(_) => Ok(self.to_leader()?.pull_login(request).await?.into_inner()),
-            }
-        };
-        asked.await.unwrap_or_default()
-    }
-
-    /// Returns once the leader has sent this node the built image of an instance.
-    pub async fn pull_image(&self, request: PullLoginRequest) -> Result<(), String> {
-        self.following.await_leader().await;
-        let asked = async {
-            match self.leading() {
-                Ok(leader) => leader.supply_image(self.node(), &request).await,
-                Err(_) => self.to_leader()?.pull_image(request).await.map(drop),
-            }
-        };
-        asked.await.map_err(|status| status.message().to_owned())
-    }
-
-    /// The values of an instance's secrets, by variable. A control node needs no leader for that.
-    pub async fn pull_secrets(&self, request: PullLoginRequest) -> Result<BTreeMap<String, String>, String> {
-        let leader = if self.leading().is_ok() { None } else { self.following.await_leader().await };
-        let pulled = match (leader.filter(|leader| leader.id != self.node().id), self.credentials.seal()) {
-            (Some(leader), _) => MembersClient::new(self.peers.channel(&leader))
-                .pull_secrets(request)
-                .await
-                .map(tonic::Response::into_inner),
-            (None, Some(seal)) if self.has_store() => {
-                lead::variables(&self.state(), &seal, &self.node().name, &request)
-            }
-            (None, _) if self.is_sealed() => Err(Status::unavailable(pki::vault::SEALED)),
-            (None, _) => Err(Status::unavailable(raft::NO_QUORUM)),
-        };
-        let values = pulled.map_err(|status| status.message().to_owned())?.values;
-        Ok(values.into_iter().map(|(variable, Hidden { text, .. })| (variable, text)).collect())
-    }
-
     /// For a successor; empty if there is none.
     pub fn data_key(&self) -> Vec<u8> {
         self.credentials.data_key()
@@ -311,20 +216,6 @@ impl Control {
             }
             _ => self.local.run(errand).await.ok(),
         }
-    }
-
-    /// Has the leader pass a call on to another node's mesh. Nobody is told if that fails: the caller calls again.
-    pub async fn call(&self, call: MeshCall) {
-        if let Ok(leader) = self.leading() {
-            leader.pass_on(self.node().id, call);
-        } else if let Ok(mut leader) = self.to_leader() {
-            let _ = leader.call(call).await;
-        }
-    }
-
-    fn to_leader(&self) -> Result<MembersClient<Channel>, Status> {
-        let leader = self.leader().ok_or_else(|| Status::unavailable(raft::NO_QUORUM))?;
-        Ok(MembersClient::new(self.peers.channel(&leader)))
     }
 
     /// If this node leads, has another take over, so that the cluster needs no election.

@@ -21,6 +21,8 @@ const EASE: u64 = 5;
 const FLOOR: usize = 8;
 /// Connections past a limit that may be open at once, to be told 503. Further ones are reset.
 const MAX_EXCESS: usize = 64;
+/// Once the node is short of anything, a client gets no more if it has this many connections, and an eighth of all.
+const GREEDY: usize = 64;
 pub(crate) const MEASURE_EVERY: Duration = Duration::from_millis(250);
 /// In measurements. The allocator gives memory back only while it is being called, so an idle node would keep its peak.
 const TRIM_EVERY: u32 = 8;
@@ -123,8 +125,9 @@ impl Overload {
         });
         let is_excess = others >= limits.connections || own >= limits.client_connections;
         let ticket = Ticket { overload: self.clone(), client, is_excess };
-        let is_refused =
-            (is_excess && self.excess.fetch_add(1, Relaxed) >= MAX_EXCESS) || (others >= FLOOR && self.stage() >= 3);
+        let is_refused = (is_excess && self.excess.fetch_add(1, Relaxed) >= MAX_EXCESS)
+            || (own >= GREEDY.max(others / 8) && self.is_tight())
+            || (others >= FLOOR && self.stage() >= 3);
         (!is_refused).then_some(ticket)
     }
 

@@ -5,6 +5,8 @@
 
 mod back_off;
 mod device;
+#[cfg(feature = "fuzzing")]
+mod fuzzing;
 mod handshake;
 mod inbound;
 mod io;
@@ -36,6 +38,8 @@ use zarpa_kernel::estate::Estate;
 use zarpa_kernel::ring::Io;
 use zarpa_proto::v1::{Delta, MeshCall, MeshOffer, MeshPeer, MeshStatus};
 
+#[cfg(feature = "fuzzing")]
+pub use self::fuzzing::fuzz_frames;
 use self::observe::Counters;
 use self::roster::Roster;
 use self::running::{Running, Shared};

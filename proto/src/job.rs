@@ -1,4 +1,4 @@
-//! Small conveniences on the messages about jobs.
+//! What follows from a job or a run: its workload, its key, and the words for its states.
 
 use crate::key::Key;
 use crate::v1::{Instance, Job, LogLine, Overlap, Run, RunState, Workload};

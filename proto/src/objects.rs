@@ -1,4 +1,4 @@
-//! Small conveniences on the generated messages.
+//! Each stored object's key, digest and needs, and the words for its enums.
 
 use std::fmt;
 

@@ -39,6 +39,9 @@ pub const CHALLENGE_PROTOCOL: &[u8] = b"acme-tls/1";
 pub const CHECK_NAME: &str = "check.zarpa";
 /// Set on a reply that a node gave from what it has, for lack of a leader.
 pub const STALE_HEADER: &str = "zarpa-stale";
+/// The message of a failed change holds one of these if the change may have taken effect.
+pub const OUTCOME_UNKNOWN: &str = "the outcome is unknown";
+pub const STORED: &str = "the change is stored";
 
 const JOIN_PREFIX: &str = "zarpa-join-";
 const INVITATION_PREFIX: &str = "zarpa-invite-";

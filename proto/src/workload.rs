@@ -1,4 +1,4 @@
-//! Small conveniences on the messages about what the cluster runs.
+//! What follows from a workload, a deployment or a volume: defaults, differences, and who mounts what.
 
 use crate::key::Key;
 use crate::v1::{

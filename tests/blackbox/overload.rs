@@ -50,7 +50,7 @@ async fn a_connection_past_either_limit_gets_503_until_another_has_closed() {
 
 #[tokio::test]
 async fn near_its_file_limit_the_edge_sheds_in_stages_and_recovers() {
-    let (mut origin, mut node) = (Origin::start(H1).await, Node::new("--threads 1"));
+    let (mut origin, mut node) = (Origin::start(H1).await, Node::new("--threads 1 --trusted-proxies 127.0.0.1"));
     node.launcher = "prlimit --nofile=400".to_owned();
     let node = start(node, &origin).await;
     let mut idle = TcpStream::connect(node.address("http")).await.unwrap();
@@ -90,7 +90,8 @@ async fn near_its_file_limit_the_edge_sheds_in_stages_and_recovers() {
 
 #[tokio::test]
 async fn near_its_memory_limit_the_edge_sheds_and_recovers() {
-    let (mut origin, node) = (Origin::start(H2).await, Node::new("--threads 1 --max-memory 64MiB"));
+    let (mut origin, node) =
+        (Origin::start(H2).await, Node::new("--threads 1 --max-memory 64MiB --trusted-proxies 127.0.0.1"));
     let (node, mut held) = (start(node, &origin).await, Vec::new());
     // Each upload that the origin does not read waits in the edge.
     let refusal = loop {

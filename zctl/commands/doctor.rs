@@ -1,6 +1,5 @@
 //! `zctl doctor`
 
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -9,8 +8,6 @@ use serde_json::json;
 use zarpa_proto::v1::{Diagnosis, ExamineRequest};
 
 use super::Global;
-use super::serve::{ListenerFlags, engine, parse_engine};
-use crate::node::checkup;
 use crate::output::{self, count, some};
 
 #[derive(Args)]
@@ -18,22 +15,21 @@ use crate::output::{self, count, some};
 It examines every node and the cluster. Where no node runs, it examines this machine for `zctl serve` with the
 flags above. It exits with 1 if it finds an error.")]
 pub(super) struct Doctor {
-    /// The Docker engine, as for `zctl serve`
-    #[arg(long, env = "ZARPA_DOCKER", value_name = "URL", value_parser = parse_engine)]
-    docker: Option<String>,
+    #[cfg(feature = "node")]
     #[command(flatten)]
-    listeners: ListenerFlags,
+    machine: super::serve::Machine,
 }
 
 impl Doctor {
     pub(super) async fn run(self, global: &Global) -> Result<ExitCode> {
         let mut client = global.client()?;
         let found = match client.vacant().await {
+            #[cfg(feature = "node")]
             Some(directory) => {
                 output::note(format_args!("No node runs in {directory}, so this examines the machine."));
-                self.machine(directory.path())
+                self.machine.examine(directory.path())
             }
-            None => client.read(async |api| api.operations.examine(ExamineRequest {}).await).await?.diagnoses,
+            _ => client.read(async |api| api.operations.examine(ExamineRequest {}).await).await?.diagnoses,
         };
         let [warnings, errors] = ["warning", "error"].map(|level| found.iter().filter(|it| it.level == level).count());
         if global.json {
@@ -48,17 +44,5 @@ impl Doctor {
             output::line(format_args!("{} and {}.", count(errors, "error"), count(warnings, "warning")));
         }
         Ok(if errors > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-    }
-
-    fn machine(self, directory: &Path) -> Vec<Diagnosis> {
-        let docker = engine(self.docker);
-        let answers =
-            docker.as_deref().and_then(|url| url.split_once("://")).is_some_and(|(scheme, place)| match scheme {
-                "unix" => std::os::unix::net::UnixStream::connect(place).is_ok(),
-                _ => std::net::TcpStream::connect(place.trim_end_matches('/')).is_ok(),
-            });
-        let ports = self.listeners.ports().map(|(flag, address)| checkup::port(flag, address));
-        let (docker, tun) = (checkup::docker(docker.as_deref(), answers), self.listeners.has_mesh().then(checkup::tun));
-        ports.chain(checkup::machine(directory)).chain([docker]).chain(tun).collect()
     }
 }

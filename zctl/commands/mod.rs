@@ -8,6 +8,7 @@ mod audit;
 mod backup;
 mod change;
 mod check;
+#[cfg(feature = "node")]
 mod demo;
 mod deploy;
 mod doctor;
@@ -26,8 +27,11 @@ mod ports;
 mod progress;
 mod projects;
 mod registries;
+#[cfg(feature = "node")]
+mod restore;
 mod routes;
 mod secrets;
+#[cfg(feature = "node")]
 mod serve;
 mod stats;
 mod status;
@@ -103,10 +107,13 @@ struct Global {
 #[derive(Subcommand)]
 enum Command {
     /// Run a node until SIGTERM
+    #[cfg(feature = "node")]
     Serve(Box<serve::Serve>),
     /// Run a throwaway node with sample apps, on free loopback ports
+    #[cfg(feature = "node")]
     Demo,
     #[command(hide = true)]
+    #[cfg(feature = "node")]
     DemoApp,
     /// Make the cluster match a manifest
     Apply(apply::Apply),
@@ -166,6 +173,7 @@ enum Command {
     #[command(
         after_help = "Every other control node is removed from the cluster. Changes that this node had not got are lost."
     )]
+    #[cfg(feature = "node")]
     Recover,
     /// List, make and remove bearer tokens
     Tokens(tokens::Tokens),
@@ -182,7 +190,8 @@ enum Command {
     /// Set up, make, list and verify backups
     Backup(backup::Backup),
     /// Make a cluster again from a backup
-    Restore(backup::Restore),
+    #[cfg(feature = "node")]
+    Restore(restore::Restore),
     /// Give the recovery passphrase, from standard input, to a control node that keeps no key on disk
     Unseal,
     /// Roll a new binary over the nodes, with no request lost
@@ -202,6 +211,9 @@ enum Command {
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  zctl completions bash > /etc/bash_completion.d/zctl")]
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a directory
+    #[command(hide = true)]
+    ManPages { directory: PathBuf },
 }
 
 /// The limits on a manifest's text.
@@ -252,6 +264,7 @@ impl Command {
             Self::Ps(ps) => ps.run(global).await?,
             Self::Releases { app } => deploy::releases(global, app).await?,
             Self::Logs(logs) => logs.run(global).await?,
+            #[cfg(feature = "node")]
             Self::DemoApp => demo::sleepy().await?,
             Self::Revert(revert) => return revert.run(global).await,
             Self::Nodes(nodes) => return nodes.run(global).await,
@@ -268,6 +281,7 @@ impl Command {
             Self::Audit(audit) => return audit.run(global).await,
             Self::Alerts(alerts) => return alerts.run(global).await,
             Self::Backup(backup) => return backup.run(global).await,
+            #[cfg(feature = "node")]
             Self::Restore(restore) => return restore.run(global).await,
             Self::Doctor(doctor) => return doctor.run(global).await,
             Self::Top(which) => which.top(global).await?,
@@ -278,10 +292,13 @@ impl Command {
             Self::Logout => login::logout(global).await?,
             Self::History => history::list(global).await?,
             Self::Events(events) => events.run(global).await?,
-            Self::Recover => nodes::recover(global).await?,
+            #[cfg(feature = "node")]
+            Self::Recover => restore::recover(global).await?,
             Self::Login(login) => login.run(global).await?,
             Self::Whoami => login::whoami(global).await?,
+            #[cfg(feature = "node")]
             Self::Serve(serve) => serve.run(global).await?,
+            #[cfg(feature = "node")]
             Self::Demo => demo::run().await?,
             Self::Check(check) => check.run(global)?,
             Self::Ports => ports::run(global).await?,
@@ -291,6 +308,7 @@ impl Command {
                 let pem = global.client()?.read(async |api| api.get_ca(v1::GetCaRequest {}).await).await?.pem;
                 if global.json { output::json(&serde_json::json!({ "pem": pem })) } else { output::raw(pem) }
             }
+            Self::ManPages { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "zctl", &mut script);

@@ -1,4 +1,4 @@
-//! `zctl nodes` and `zctl recover`
+//! `zctl nodes`
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -188,16 +188,5 @@ async fn list(global: &Global) -> Result<()> {
         ]
     });
     output::table(["NAME", "ROLE", "STATUS", "REVISION", "ADDRESS", "MESH", "LABELS"], rows);
-    Ok(())
-}
-
-pub(super) async fn recover(global: &Global) -> Result<()> {
-    let directory = global.data_dir()?;
-    let _claim = directory.claim()?;
-    directory.check_format()?;
-    zarpa_control::recover(directory.path()).await?;
-    output::line(
-        "This node is now the cluster's only control node. Start it with `zctl serve`, and let new ones join.",
-    );
     Ok(())
 }

@@ -12,8 +12,9 @@ use zarpa_proto::v1::{Binary, GetBinaryRequest, Install, ListNodesRequest, NodeS
 use zarpa_proto::visit::End;
 
 use super::Global;
+use crate::checksum::checksum;
 use crate::client::{Api, Client};
-use crate::{node, output};
+use crate::output;
 
 /// Longer than a handover takes to fail.
 const PATIENCE: Duration = Duration::from_secs(150);
@@ -64,7 +65,7 @@ async fn identify(client: &mut Client, node: &str) -> Result<Binary> {
 
 impl Upgrade {
     pub(super) async fn run(self, global: &Global) -> Result<()> {
-        let sha256 = node::checksum(&self.binary).with_context(|| format!("can't read {}", self.binary.display()))?;
+        let sha256 = checksum(&self.binary).with_context(|| format!("can't read {}", self.binary.display()))?;
         let expected =
             self.sha256.as_ref().map(|text| text.trim().to_lowercase().trim_start_matches("sha256:").to_owned());
         ensure!(

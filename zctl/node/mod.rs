@@ -32,7 +32,6 @@ use self::local::Local;
 pub(crate) use self::mesh::MeshConfig;
 pub(crate) use self::signals::Signals;
 use self::signals::Wish;
-pub(crate) use self::upgrade::checksum;
 pub(crate) use self::watch::WatchedFile;
 use crate::data_dir::Claim;
 

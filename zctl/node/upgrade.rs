@@ -1,7 +1,6 @@
 //! Takes in a binary that `zctl upgrade` sends. It is put beside the node's own, and takes its place only once it is the node.
 
-use std::fs::{File, Permissions};
-use std::io::{self, Read};
+use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -18,6 +17,7 @@ use zarpa_proto::v1::{Binary, Install};
 use zarpa_proto::visit::{End, Inbox};
 
 use super::handover::{OWN_BINARY, upholds_container};
+use crate::checksum::checksum;
 
 const MAX_SIZE: usize = 1 << 30;
 
@@ -33,16 +33,6 @@ pub(super) struct Upgrades {
 pub(super) struct Staged {
     pub(super) file: TempPath,
     pub(super) failure: oneshot::Sender<String>,
-}
-
-pub(crate) fn checksum(path: &Path) -> io::Result<String> {
-    let (mut file, mut digest, mut buffer) = (File::open(path)?, Context::new(&SHA256), vec![0; 1 << 16]);
-    loop {
-        match file.read(&mut buffer)? {
-            0 => return Ok(hex(digest.finish().as_ref())),
-            read => digest.update(&buffer[..read]),
-        }
-    }
 }
 
 impl Upgrades {

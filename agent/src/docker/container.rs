@@ -21,7 +21,7 @@ use super::output::Output;
 use super::{PATIENCE, image, is_missing, labels, mounts};
 use crate::assignments::Assignment;
 use crate::runtime::{Failure, Presence, Rights, Runtime, STOP_PATIENCE, Seen, Usage, variables};
-use crate::{Shared, kernel, secrets};
+use crate::{Shared, machine, secrets};
 
 /// For an image that exposes none.
 const DEFAULT_PORT: u32 = 8080;
@@ -261,7 +261,7 @@ impl Runtime for Container {
     async fn reclaim(&self) {
         let (pid, id) = self.identity.clone();
         // Not waited for, so that a wake need not be either.
-        tokio::task::spawn_blocking(move || kernel::reclaim(pid, &id));
+        tokio::task::spawn_blocking(move || machine::reclaim(pid, &id));
     }
 
     async fn exec(&self, command: &[String]) -> Result<Result<(), String>, Failure> {

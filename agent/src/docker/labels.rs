@@ -131,3 +131,21 @@ fn read(labels: &Labels, container_name: &str, container: &ContainerSummary) -> 
         ..Found::default()
     })
 }
+
+/// Each line is a label, as `NAME=VALUE`. A container is served with names that can be stored, or is told why not.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_labels(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let labels = text.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| (name.into(), value.into()));
+    let container = ContainerSummary {
+        id: Some("id".into()),
+        names: Some(vec!["/name".into()]),
+        labels: Some(labels.collect()),
+        state: Some(ContainerSummaryStateEnum::RUNNING),
+        ..ContainerSummary::default()
+    };
+    for it in found(&[container], "n1").into_iter().filter(|it| it.fault.is_empty()) {
+        assert!([it.project, it.environment, it.app].iter().all(|it| name::parse(it).is_ok_and(|own| own == *it)));
+        assert!(it.hosts.iter().all(|host| HostPattern::parse(host).is_ok()) && path::parse_prefix(&it.path).is_ok());
+    }
+}

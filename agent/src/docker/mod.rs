@@ -28,6 +28,8 @@ use zarpa_proto::units::now_ms;
 
 pub(crate) use self::container::Container;
 pub(crate) use self::inside::{address, exec, top, usage};
+#[cfg(feature = "fuzzing")]
+pub use self::labels::fuzz_labels;
 use crate::Shared;
 use crate::runtime::Failure;
 

@@ -12,7 +12,7 @@ use zarpa_proto::v1::{Process, frame, visit};
 use zarpa_proto::visit::End;
 
 use crate::assignments::Assignment;
-use crate::{Shared, docker, kernel, launched};
+use crate::{Shared, docker, launched, machine};
 
 pub(crate) const GONE: &str = "the instance is no longer there";
 const WAKE_PATIENCE: Duration = Duration::from_secs(60);
@@ -69,5 +69,5 @@ pub(crate) async fn top(shared: &Shared, job: &Assignment) -> Result<Vec<Process
         return docker::top(shared, job).await.map_err(|failure| failure.detail);
     }
     let group = launched::group(&shared.config, job.instance.id).ok_or("it is not running")?;
-    tokio::task::spawn_blocking(move || kernel::group_processes(group)).await.map_err(|error| error.to_string())
+    tokio::task::spawn_blocking(move || machine::group_processes(group)).await.map_err(|error| error.to_string())
 }

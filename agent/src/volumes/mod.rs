@@ -99,3 +99,8 @@ pub(crate) fn unpack(input: impl Read, directory: PathBuf, any_links: bool) -> i
     })?;
     draft.finish()
 }
+
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_unpack(input: &[u8], directory: PathBuf, any_links: bool) -> io::Result<()> {
+    unpack(input, directory, any_links)
+}

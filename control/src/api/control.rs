@@ -262,13 +262,8 @@ impl control_server::Control for Service {
     }
 
     async fn remove_node(&self, request: Request<v1::RemoveNodeRequest>) -> Reply<Outcome> {
-        let mut call = Call::new(request)?;
-        let options = call.message.options.take();
-        self.0
-            .leading()?
-            .remove_node(&call.order("nodes rm", options, &call.message), &call.message)
-            .await
-            .map(Response::new)
+        let (call, order) = ordered!(request, "nodes rm");
+        self.0.leading()?.remove_node(&order, &call.message).await.map(Response::new)
     }
 
     async fn list_tokens(&self, request: Request<v1::ListTokensRequest>) -> Reply<v1::ListTokensReply> {
@@ -293,12 +288,7 @@ impl control_server::Control for Service {
     }
 
     async fn remove_token(&self, request: Request<v1::RemoveTokenRequest>) -> Reply<Outcome> {
-        let mut call = Call::new(request)?;
-        let options = call.message.options.take();
-        self.0
-            .leading()?
-            .remove_token(&call.order("tokens rm", options, &call.message), &call.message.name)
-            .await
-            .map(Response::new)
+        let (call, order) = ordered!(request, "tokens rm");
+        self.0.leading()?.remove_token(&order, &call.message.name).await.map(Response::new)
     }
 }

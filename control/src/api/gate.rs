@@ -1,16 +1,18 @@
 //! The one way in for every call, unary or streaming: who is calling, may they, and where it runs.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderValue, Request, Response};
+use http_body_util::Full;
 use tokio::time::timeout;
 use tonic::body::Body;
 use tonic::service::Routes;
 use tonic::{Code, Status};
 use tower::ServiceExt;
-use zarpa_proto::trust::{NodeCertificate, STALE_HEADER};
+use zarpa_proto::trust::{NodeCertificate, OUTCOME_UNKNOWN, STALE_HEADER};
 use zarpa_proto::v1::apps_server::AppsServer;
 use zarpa_proto::v1::control_client::ControlClient;
 use zarpa_proto::v1::control_server::ControlServer;
@@ -28,6 +30,7 @@ use zarpa_proto::v1::volumes_server::VolumesServer;
 use zarpa_proto::v1::{self, Caller, HeadRequest, Node, Role, WhoAmIRequest};
 
 use super::attempt::Attempt;
+use super::intake::Intake;
 use super::policy::{self, Method, Needs, Place};
 use super::{apps, control, domains, github, inside, members, mesh, operations, people, secrets, volumes};
 use crate::access::{self, console};
@@ -51,6 +54,8 @@ pub(super) enum Origin {
 
 pub(super) struct Gate {
     pub(super) control: Arc<Control>,
+    pub(super) strangers: Intake,
+    pub(super) webhooks: Intake,
     services: Routes,
 }
 
@@ -78,11 +83,22 @@ impl Gate {
         if let Some(core) = &control.core {
             services = services.add_service(RaftServer::new(raft::Service(core.raft.clone())));
         }
-        Ok(Self { control, services: services.prepare() })
+        let (strangers, webhooks) = (Intake::new(1024, 16 << 10), Intake::new(32, 2 << 20));
+        Ok(Self { control, strangers, webhooks, services: services.prepare() })
     }
 
     pub(super) async fn call(&self, origin: &Origin, request: Request<Body>) -> Response<Body> {
-        self.pass(origin, request).await.unwrap_or_else(Status::into_http)
+        Box::pin(self.pass(origin, request)).await.unwrap_or_else(Status::into_http)
+    }
+
+    /// The methods that need no token each take one small message.
+    pub(super) async fn call_from_outside(&self, from: IpAddr, request: Request<Body>) -> Response<Body> {
+        if policy::find(request.uri().path().trim_start_matches('/')).is_none_or(|it| it.needs != Needs::Nothing) {
+            return self.call(&Origin::User, request).await;
+        }
+        let (head, body) = request.into_parts();
+        let pass = |body| self.pass(&Origin::User, Request::from_parts(head, Body::new(Full::new(body))));
+        self.strangers.take(from, body, pass).await.unwrap_or_else(Status::into_http)
     }
 
     async fn pass(&self, origin: &Origin, mut request: Request<Body>) -> Result<Response<Body>, Status> {
@@ -189,8 +205,7 @@ impl Gate {
         parts.extensions.clear();
         parts.headers.remove(http::header::HOST);
         let mut link = self.control.following.link.subscribe();
-        let lost =
-            Status::unavailable(format!("the leader, {}, stopped answering, so the outcome is unknown", leader.name));
+        let lost = Status::unavailable(format!("the leader, {}, stopped answering, so {OUTCOME_UNKNOWN}", leader.name));
         let channel =
             if method.is_visit() { self.control.peers.apart(leader) } else { self.control.peers.channel(leader) };
         tokio::select! {
@@ -199,7 +214,7 @@ impl Gate {
         }
     }
 
-    async fn identify(&self, origin: &Origin, authorization: Option<HeaderValue>) -> Result<Caller, Status> {
+    pub(super) async fn identify(&self, origin: &Origin, authorization: Option<HeaderValue>) -> Result<Caller, Status> {
         let control = &self.control;
         let Some(authorization) = authorization else {
             return match origin {

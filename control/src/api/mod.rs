@@ -9,6 +9,7 @@ mod domains;
 mod gate;
 mod github;
 mod inside;
+mod intake;
 mod members;
 mod mesh;
 mod openapi;
@@ -23,6 +24,7 @@ mod volumes;
 
 use std::convert::Infallible;
 use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,6 +47,7 @@ use self::seats::{Seat, Seats};
 use crate::{Control, StartError};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 1024;
 const MAX_HELLO: usize = 16 << 10;
 const PING_EVERY: Duration = Duration::from_secs(20);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -56,12 +59,17 @@ pub(crate) fn serve(control: &Arc<Control>, socket: UnixListener, port: Option<T
     tokio::spawn(until_closing().run_until_cancelled_owned(async move {
         loop {
             match socket.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(serve_connection(for_socket.clone(), Origin::Socket, stream))),
+                Ok((stream, _)) => drop(tokio::spawn(serve_connection(
+                    for_socket.clone(),
+                    Origin::Socket,
+                    Ipv4Addr::UNSPECIFIED.into(),
+                    stream,
+                ))),
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
         }
     }));
-    let (Some(port), seats) = (port, Arc::<Seats>::default()) else { return Ok(()) };
+    let (Some(port), seats) = (port, Seats::new(MAX_CONNECTIONS)) else { return Ok(()) };
     tokio::spawn(until_closing().run_until_cancelled_owned(async move {
         loop {
             match port.accept().await {
@@ -91,12 +99,13 @@ async fn open(gate: Arc<Gate>, seat: Seat, shaking: TaskTrackerToken, stream: Tc
     let (origin, tls) =
         seat.lost.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, shake_hands(&gate, stream))).await?.ok()??;
     drop(shaking);
+    let from = seat.address;
     if let Origin::Node(_) = origin {
         drop(seat);
-        serve_connection(gate, origin, tls).await;
+        serve_connection(gate, origin, from, tls).await;
         return Some(());
     }
-    seat.lost.run_until_cancelled(serve_connection(gate, origin, tls)).await
+    seat.lost.run_until_cancelled(serve_connection(gate, origin, from, tls)).await
 }
 
 /// `None` also for a connection that has gone to the gateway or the relay.
@@ -161,6 +170,7 @@ async fn peek_hello(stream: &TcpStream) -> io::Result<Wanted> {
 async fn serve_connection(
     gate: Arc<Gate>,
     origin: Origin,
+    from: IpAddr,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) {
     let service = hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
@@ -174,10 +184,10 @@ async fn serve_connection(
             };
             let kind = request.headers().get(http::header::CONTENT_TYPE);
             let is_grpc = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-            Ok::<_, Infallible>(if is_grpc {
-                gate.call(&origin, request).await
-            } else {
-                rest::call(&gate, &origin, request).await
+            Ok::<_, Infallible>(match origin {
+                _ if !is_grpc => rest::call(&gate, &origin, from, request).await,
+                Origin::User => gate.call_from_outside(from, request).await,
+                _ => gate.call(&origin, request).await,
             })
         }
     });

@@ -1,30 +1,28 @@
 //! REST and JSON. Each request becomes the gRPC call of the same method, and passes the same gate.
 
+use std::net::IpAddr;
 use std::sync::LazyLock;
 
 use bytes::{Buf, Bytes};
 use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, TE};
-use http::{HeaderValue, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full, Limited};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Body as _;
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, Kind, MessageDescriptor, MethodDescriptor, SerializeOptions};
 use serde_json::{Value, json};
 use tonic::body::Body;
 use tonic::{Code, Status};
 use zarpa_proto::trust::STALE_HEADER;
-use zarpa_proto::units::format_size;
 use zarpa_proto::v1::Delivery;
 
 use super::gate::{Gate, Origin};
 use super::policy::{METHODS, Method};
-use super::{dashboard, openapi};
+use super::{dashboard, intake, openapi};
 use crate::lead::WEBHOOK_PATH;
 
 /// What one gRPC message can hold.
 const MAX_BODY: usize = 4 << 20;
-/// From somebody who has shown no token.
-const MAX_OPEN_BODY: usize = 16 << 10;
-const MAX_WEBHOOK_BODY: usize = 2 << 20;
 
 pub(crate) static DESCRIPTORS: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(zarpa_proto::v1::DESCRIPTORS).expect("our own descriptors are valid"));
@@ -34,8 +32,8 @@ pub(super) fn descriptor(method: &Method) -> Option<MethodDescriptor> {
     DESCRIPTORS.get_service_by_name(service)?.methods().find(|method| method.name() == name)
 }
 
-pub(super) async fn call(gate: &Gate, origin: &Origin, request: Request<Body>) -> Response<Body> {
-    translate(gate, origin, request).await.unwrap_or_else(|status| {
+pub(super) async fn call(gate: &Gate, origin: &Origin, from: IpAddr, request: Request<Body>) -> Response<Body> {
+    translate(gate, origin, from, request).await.unwrap_or_else(|status| {
         let wait =
             status.metadata().get(RETRY_AFTER.as_str()).and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
         let code = match status.code() {
@@ -56,7 +54,12 @@ pub(super) async fn call(gate: &Gate, origin: &Origin, request: Request<Body>) -
     })
 }
 
-async fn translate(gate: &Gate, origin: &Origin, request: Request<Body>) -> Result<Response<Body>, Status> {
+async fn translate(
+    gate: &Gate,
+    origin: &Origin,
+    from: IpAddr,
+    request: Request<Body>,
+) -> Result<Response<Body>, Status> {
     let (head, body) = request.into_parts();
     let asked = format!("{} {}", head.method, head.uri.path());
     if ["GET /openapi.json", "GET /v1/openapi.json"].contains(&asked.as_str()) {
@@ -71,29 +74,44 @@ async fn translate(gate: &Gate, origin: &Origin, request: Request<Body>) -> Resu
     let method = METHODS.iter().find(is_meant).and_then(|method| Some((method, descriptor(method)?)));
     let (Method { name, needs, .. }, method) =
         method.ok_or_else(|| Status::not_found("there is no such method: /openapi.json lists them"))?;
-    if needs.is_for_users() && matches!(origin, Origin::User) && !head.headers.contains_key(AUTHORIZATION) {
-        return Err(Status::unauthenticated("this needs an Authorization header with a bearer token"));
+    let call = async |body: Bytes| {
+        let message = if is_webhook {
+            delivery(&head, &body).encode_to_vec()
+        } else {
+            parse(method.input(), &body, head.uri.query().unwrap_or_default())?.encode_to_vec()
+        };
+        let (head, frames) = as_grpc(gate, origin, name, &head.headers, message).await?;
+        answer(&method, &head, frames)
+    };
+    if !needs.is_for_users() {
+        return if is_webhook { &gate.webhooks } else { &gate.strangers }.take(from, body, call).await;
     }
-    let limit = match needs.is_for_users() {
-        true => MAX_BODY,
-        false if is_webhook => MAX_WEBHOOK_BODY,
-        false => MAX_OPEN_BODY,
-    };
-    let too_large = |_| Status::out_of_range(format!("the body is over {}, or was cut short", format_size(limit)));
-    let body = Limited::new(body, limit).collect().await.map_err(too_large)?.to_bytes();
-    let message = if is_webhook {
-        delivery(&head, &body).encode_to_vec()
-    } else {
-        parse(method.input(), &body, head.uri.query().unwrap_or_default())?.encode_to_vec()
-    };
+    if matches!(origin, Origin::User) {
+        let token = head.headers.get(AUTHORIZATION).cloned();
+        let token =
+            token.ok_or_else(|| Status::unauthenticated("this needs an Authorization header with a bearer token"))?;
+        // No body is held for a token that is not valid.
+        if !body.is_end_stream() {
+            Box::pin(gate.identify(origin, Some(token))).await?;
+        }
+    }
+    call(intake::read(body, MAX_BODY).await?).await
+}
 
+async fn as_grpc(
+    gate: &Gate,
+    origin: &Origin,
+    name: &str,
+    headers: &HeaderMap,
+    message: Vec<u8>,
+) -> Result<(HeaderMap, Bytes), Status> {
     let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
     let mut call = Request::post(format!("/{name}"))
         .version(http::Version::HTTP_2)
         .header(CONTENT_TYPE, "application/grpc")
         .header(TE, "trailers");
     for name in [AUTHORIZATION.as_str(), "idempotency-key"] {
-        call = head.headers.get(name).into_iter().fold(call, |call, value| call.header(name, value));
+        call = headers.get(name).into_iter().fold(call, |call, value| call.header(name, value));
     }
     let call =
         call.body(Body::new(Full::new(Bytes::from(framed)))).map_err(|error| Status::internal(error.to_string()))?;
@@ -101,17 +119,20 @@ async fn translate(gate: &Gate, origin: &Origin, request: Request<Body>) -> Resu
     let body = body.collect().await?;
     let status = Status::from_header_map(body.trailers().unwrap_or(&head.headers));
     status.filter(|status| status.code() != Code::Ok).map_or(Ok(()), Err)?;
+    Ok((head.headers, body.to_bytes()))
+}
 
-    let document = render(method.output(), body.to_bytes()).map_err(|error| Status::internal(error.to_string()))?;
+fn answer(method: &MethodDescriptor, headers: &HeaderMap, frames: Bytes) -> Result<Response<Body>, Status> {
+    let document = render(method.output(), frames).map_err(|error| Status::internal(error.to_string()))?;
     let code = match document["verdict"].as_str() {
         Some("VERDICT_INVALID") => StatusCode::UNPROCESSABLE_ENTITY,
         Some("VERDICT_INCONCLUSIVE") => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::OK,
     };
     let mut response = respond(code, &document);
-    response.headers_mut().extend(
-        head.headers.get(STALE_HEADER).map(|value| (http::HeaderName::from_static(STALE_HEADER), value.clone())),
-    );
+    response
+        .headers_mut()
+        .extend(headers.get(STALE_HEADER).map(|value| (http::HeaderName::from_static(STALE_HEADER), value.clone())));
     Ok(response)
 }
 

@@ -1,5 +1,5 @@
-//! The bound on the API port's connections. When it is reached, the address that holds most gives
-//! up its oldest, so that nobody can keep others out by opening connections.
+//! A bound on the API port's connections, or on its calls. When it is reached, the address that holds
+//! most gives up its oldest, so that nobody can keep others out.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -8,12 +8,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-const MAX_SEATS: usize = 1024;
 /// Whoever has one IPv6 address has its whole /64.
 const IPV6_NETWORK: u128 = !0 << 64;
 
-#[derive(Default)]
-pub(super) struct Seats(Mutex<Taken>);
+pub(super) struct Seats {
+    most: usize,
+    taken: Mutex<Taken>,
+}
 
 #[derive(Default)]
 struct Taken {
@@ -26,19 +27,23 @@ struct Taken {
 /// Given up when dropped.
 pub(super) struct Seat {
     seats: Arc<Seats>,
-    address: IpAddr,
+    pub(super) address: IpAddr,
     number: u64,
     pub(super) lost: CancellationToken,
 }
 
 impl Seats {
+    pub(super) fn new(most: usize) -> Arc<Self> {
+        Arc::new(Self { most, taken: Mutex::default() })
+    }
+
     pub(super) fn take(self: &Arc<Self>, address: IpAddr) -> Seat {
         let address = match address.to_canonical() {
             IpAddr::V6(ip) => IpAddr::V6((ip.to_bits() & IPV6_NETWORK).into()),
             ip => ip,
         };
-        let mut taken = self.0.lock();
-        if taken.count >= MAX_SEATS {
+        let mut taken = self.taken.lock();
+        if taken.count >= self.most {
             let greediest = taken.by_address.iter().max_by_key(|(_, seats)| seats.len());
             let oldest = greediest.and_then(|(address, seats)| Some((*address, *seats.first_key_value()?.0)));
             oldest.into_iter().for_each(|(address, number)| taken.clear(address, number));
@@ -65,7 +70,7 @@ impl Taken {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.seats.0.lock().clear(self.address, self.number);
+        self.seats.taken.lock().clear(self.address, self.number);
     }
 }
 
@@ -75,7 +80,8 @@ mod tests {
 
     #[test]
     fn a_crowd_from_one_address_pushes_out_only_its_own() {
-        let seats = Arc::<Seats>::default();
+        const MAX_SEATS: usize = 1024;
+        let seats = Seats::new(MAX_SEATS);
         let user = seats.take([192, 0, 2, 1].into());
         let crowd: Vec<_> =
             (0..2 * MAX_SEATS as u16).map(|n| seats.take([0x2001, 0xdb8, 0, 0, 0, 0, 0, n].into())).collect();

@@ -152,12 +152,16 @@ fn closed(mut delta: Delta, seal: &Seal) -> Delta {
 }
 
 fn write_base(path: &Path, state: &State, seal: Option<&Seal>) -> io::Result<()> {
+    files::write_whole(path, &base_of(state, seal))
+}
+
+fn base_of(state: &State, seal: Option<&Seal>) -> Vec<u8> {
     let mut bytes = MAGIC.to_vec();
     parts::split_delta(seal.into_iter().fold(state.everything(), closed))
         .iter()
         .chain([&Delta::default()])
         .for_each(|part| bytes.extend(record(part)));
-    files::write_whole(path, &bytes)
+    bytes
 }
 
 fn read_base(bytes: &[u8]) -> Option<State> {
@@ -187,6 +191,21 @@ fn next_record(bytes: &mut &[u8]) -> Option<Delta> {
     let delta = Delta::decode(content).ok().filter(|_| checksum(content) == u32::from_le_bytes(*sum))?;
     *bytes = rest;
     Some(delta)
+}
+
+/// Takes `input` for a base, for a journal, for the content of a record, and for a backup. What is read can be written again.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_files(directory: &Path, input: &[u8]) {
+    let whole = Delta::decode(input).map_or_else(|_| input.to_vec(), |delta| record(&delta));
+    let base = [MAGIC, &whole, &record(&Delta::default())].concat();
+    for (name, content) in [(BASE, &base), (JOURNAL, &whole)] {
+        fs::write(directory.join(name), content).expect("the directory can be written");
+    }
+    if let Ok(Some((state, _))) = read(directory) {
+        let again = read_base(&base_of(&state, None)).map(|again| again.digest());
+        assert!(state.revision() == 0 || again == Some(state.digest()));
+    }
+    let _ = (read_base(input), crate::backup::unpack(input.to_vec(), |_| Seal::new(&[7; 32]).ok()));
 }
 
 #[cfg(test)]

@@ -4,6 +4,8 @@ mod journal;
 mod replica;
 mod survivor;
 
+#[cfg(feature = "fuzzing")]
+pub use self::journal::fuzz_files;
 pub(crate) use self::survivor::without_losses;
 
 use std::collections::BTreeMap;

@@ -141,7 +141,7 @@ impl Leader {
 
     /// Its files, oldest first, each with the time and the id of its first record.
     async fn archived(&self, series: Series) -> Result<Option<(Reader, Vec<(String, (u64, u64))>)>, Status> {
-        let state = self.core().applied.state();
+        let state = self.state();
         let Some(shelf) = self.archive_shelf(&state)? else { return Ok(None) };
         let (folder, message) = (series.folder(&state), series.1);
         let files =

@@ -39,7 +39,7 @@ impl Leader {
         given: BackupPlan,
         passphrase: &str,
     ) -> Result<Outcome, Status> {
-        let (known, mut wrapped) = (self.core().applied.state().recovery().cloned(), None);
+        let (known, mut wrapped) = (self.state().recovery().cloned(), None);
         if let Some(destination) = &given.destination {
             match &known {
                 None => wrapped = Some(self.wrap_key(passphrase).await?),
@@ -80,7 +80,7 @@ impl Leader {
     }
 
     fn backup_plan(&self) -> Result<BackupPlan, Status> {
-        match self.open(&self.core().applied.state(), &Key::BACKUP_PLAN.into())? {
+        match self.open(&self.state(), &Key::BACKUP_PLAN.into())? {
             Some(Kind::BackupPlan(plan)) => Ok(plan),
             _ => Err(Status::failed_precondition("backups have nowhere to go: run `zctl backup set`")),
         }
@@ -93,7 +93,7 @@ impl Leader {
     pub(super) async fn keep_backups(self: Arc<Self>) {
         let mut states = self.core().applied.latest.subscribe();
         while states.wait_for(|state| state.backup_plan().is_some()).await.is_ok() {
-            let due = self.core().applied.state().backup_plan().filter(|it| is_due(it, now_ms())).cloned();
+            let due = self.state().backup_plan().filter(|it| is_due(it, now_ms())).cloned();
             if let Some(plan) = due {
                 let _ = self.back_up(self.own_cause()).await;
                 // Even if the outcome could not be stored, the next try keeps its distance.
@@ -136,7 +136,7 @@ impl Leader {
 
     /// Old ones go only once the new one is there.
     async fn write_backup(&self, keep: u32) -> Result<Backup, Status> {
-        let (state, shelf) = (self.core().applied.state(), self.backup_shelf()?);
+        let (state, shelf) = (self.state(), self.backup_shelf()?);
         let header = BackupHeader {
             cluster: state.cluster_name(),
             time_ms: now_ms(),
@@ -154,7 +154,7 @@ impl Leader {
     }
 
     pub(crate) async fn list_backups(&self) -> Result<Vec<Backup>, Status> {
-        Ok(self.backup_shelf()?.backups(&self.core().applied.state().cluster_name()).await?)
+        Ok(self.backup_shelf()?.backups(&self.state().cluster_name()).await?)
     }
 
     /// Reads all of it back, as a restore would.

@@ -59,7 +59,7 @@ impl Transaction<'_> {
 
 impl Leader {
     pub(super) async fn learn_level(self: Arc<Self>, node: u64, level: u32) {
-        if self.core().applied.state().checkpoint(&name(node)) != u64::from(level)
+        if self.state().checkpoint(&name(node)) != u64::from(level)
             && let Ok(mut transaction) = self.begin(self.own_cause()).await
         {
             transaction.set_level(node, level);

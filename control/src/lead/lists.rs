@@ -72,7 +72,7 @@ impl Leader {
         }
         // Refused content is not offered again.
         let mut withdrawn = None;
-        while self.core().applied.state().is_needed(&key) {
+        while self.state().is_needed(&key) {
             let blank = List { url: url.to_owned(), holds_keys: kind == "keys", content: String::new() };
             match self.refresh(&key, blank, &mut withdrawn).await {
                 Ok(()) => {
@@ -98,7 +98,7 @@ impl Leader {
     }
 
     async fn refresh(self: &Arc<Self>, key: &Key, mut list: List, withdrawn: &mut Option<List>) -> Result<(), String> {
-        let fenced = match self.core().applied.state().get(&Key::of(Key::FENCED_LISTS, key.as_str())) {
+        let fenced = match self.state().get(&Key::of(Key::FENCED_LISTS, key.as_str())) {
             Some(Kind::FencedList(it)) => Some(it.project.clone()),
             _ => None,
         };
@@ -107,7 +107,7 @@ impl Leader {
             .map_err(|_| "it did not come in time")?;
         list.content = fetched.map_err(|error| error.to_string())?;
         crate::blocking(|| list.parse()).await?;
-        let before = self.core().applied.state().get(key).cloned();
+        let before = self.state().get(key).cloned();
         if withdrawn.as_ref() == Some(&list) || matches!(&before, Some(Kind::List(stored)) if *stored == list) {
             return Ok(());
         }

@@ -55,7 +55,7 @@ fn too_soon(wait: Duration) -> Status {
 
 impl Throttle {
     /// A try counts as a failure until it has succeeded, so many at once gain nothing.
-    fn try_as(&self, name: &str, is_user: bool) -> Result<(), Status> {
+    fn try_as(&self, name: &str, is_user: impl Fn(&str) -> bool) -> Result<(), Status> {
         let mut failures = self.failures.lock();
         let (count, last) =
             failures.get(name).filter(|it| it.1.elapsed() < FORGET_AFTER).copied().unwrap_or((0, Instant::now()));
@@ -64,11 +64,13 @@ impl Throttle {
             return Err(too_soon(left));
         }
         if failures.len() >= MAX_STRANGERS {
-            failures.retain(|_, (_, last)| last.elapsed() < FORGET_AFTER);
+            // The older half of the strangers go at once, so that this is seldom done.
+            let mut times: Vec<_> = failures.iter().filter(|(name, _)| !is_user(name)).map(|(_, it)| it.1).collect();
+            times.sort_unstable();
+            let middle = times.get(times.len() / 2).copied();
+            failures.retain(|name, (_, last)| last.elapsed() < FORGET_AFTER && (is_user(name) || Some(*last) > middle));
         }
-        if is_user || count > 0 || failures.len() < MAX_STRANGERS {
-            failures.insert(name.to_owned(), (count + 1, Instant::now()));
-        }
+        failures.insert(name.to_owned(), (count + 1, Instant::now()));
         Ok(())
     }
 
@@ -132,7 +134,7 @@ impl Leader {
     }
 
     fn invited(&self, request: &LoginRequest) -> Result<User, Status> {
-        let (hash, state) = (hex(&sha256(&request.invitation)), self.core().applied.state());
+        let (hash, state) = (hex(&sha256(&request.invitation)), self.state());
         let user = state.users().find(|it| it.invitation_hash == hash && it.invitation_expires_ms > now_ms()).cloned();
         user.ok_or_else(|| {
             Status::unauthenticated("the invitation has been used, has expired or is unknown: ask for another")
@@ -142,8 +144,9 @@ impl Leader {
     async fn check_password(&self, request: &LoginRequest) -> Result<User, Status> {
         const WRONG: &str = "the name or the password is wrong";
         let name = name::parse_user(&request.user).map_err(|_| Status::unauthenticated(WRONG))?;
-        let user = self.core().applied.state().user(&name).filter(|user| !user.password_hash.is_empty()).cloned();
-        self.throttle.try_as(&name, user.is_some())?;
+        let state = self.state();
+        let user = state.user(&name).filter(|user| !user.password_hash.is_empty()).cloned();
+        self.throttle.try_as(&name, |name| state.user(name).is_some())?;
         let check = || match &user {
             Some(user) => policy::is_password(request.password.as_bytes(), &user.password_hash),
             None => {

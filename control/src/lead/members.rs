@@ -88,7 +88,7 @@ impl Leader {
             .map_err(|_| Status::invalid_argument("the signing request is not valid"))?;
         let join_hash = sha256(&[key, request.secret.clone()].concat());
         self.core().confirm().await?;
-        let state = self.core().applied.state();
+        let state = self.state();
         // A node whose first answer was lost asks again, with a token that is spent by then.
         let asked_before = state.node(&request.name).filter(|node| node.join_hash == join_hash).cloned();
         let node = match asked_before {
@@ -157,7 +157,7 @@ impl Leader {
     pub(super) async fn learn_address(self: Arc<Self>, name: String, address: String) {
         let has_moved =
             |state: &State| state.node(&name).filter(|node| node.address != address && is_address(&address)).cloned();
-        if has_moved(&self.core().applied.state()).is_some()
+        if has_moved(&self.state()).is_some()
             && let Ok(mut transaction) = self.begin(Cause::new(&format!("node:{name}"), "")).await
             && let Some(node) = has_moved(&transaction.state)
         {
@@ -200,7 +200,7 @@ impl Leader {
             transaction.put(Kind::Node(node));
             Ok(vec![Change::new("update", "node", &request.name)])
         });
-        let (outcome, state) = (outcome.await?, self.core().applied.state());
+        let (outcome, state) = (outcome.await?, self.state());
         let is_there = |it: &&Deployment| {
             request.drain && it.instances.iter().any(|it| it.node == request.name && it.container.is_empty())
         };
@@ -232,7 +232,7 @@ impl Leader {
                 None => Ok(node.id),
             }
         };
-        if !order.options.dry_run && judge(&self.core().applied.state()) == Ok(self.control.node().id) {
+        if !order.options.dry_run && judge(&self.state()) == Ok(self.control.node().id) {
             self.hand_over().await;
             return Err(Status::unavailable("the node was the leader and has handed over: try again"));
         }

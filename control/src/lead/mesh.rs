@@ -68,7 +68,7 @@ impl Leader {
         let mut states = self.core().applied.latest.subscribe();
         while self.is_newest_stream(id, stream) {
             let offer = reports.borrow_and_update().mesh.clone();
-            if reseated(&self.core().applied.state(), &name, offer.as_ref()).is_some()
+            if reseated(&self.state(), &name, offer.as_ref()).is_some()
                 && self.reseat(&name, offer.as_ref()).await.is_err()
             {
                 tokio::time::sleep(RETRY_AFTER).await;

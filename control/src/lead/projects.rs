@@ -8,7 +8,8 @@ use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{App, Change, Fence, Outcome, Project, SetProjectRequest, Volume};
 
-use super::change::{enact, refuse};
+use super::change::refuse;
+use super::propose::enact;
 use super::transaction::Transaction;
 use super::{Leader, Order, alerts, volumes};
 use crate::access::Place;

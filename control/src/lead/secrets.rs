@@ -12,7 +12,8 @@ use zarpa_proto::v1::{
     Workload,
 };
 
-use super::change::{enact, refuse};
+use super::change::refuse;
+use super::propose::enact;
 use super::{Leader, Order};
 use crate::access::Place;
 use crate::pki::{Seal, recovery};
@@ -134,7 +135,7 @@ impl Leader {
 
     pub(crate) async fn reveal(&self, order: &Order, name: &str) -> Result<String, Status> {
         let (Place { project, environment }, name) = (&order.cause.place, parse(name)?);
-        let found = value(&self.core().applied.state(), &self.seal, &Key::secret(project, environment, &name))?;
+        let found = value(&self.state(), &self.seal, &Key::secret(project, environment, &name))?;
         let found = found.ok_or_else(|| Status::not_found(no_such_secret(&name)))?;
         self.audit(order.cause.clone(), order.command, &format!("secret {name}")).await.map(|()| found)
     }

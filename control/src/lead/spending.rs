@@ -25,7 +25,7 @@ impl Leader {
     async fn share_spending(self: Arc<Self>) {
         sleep(SHARE_EVERY / 4).await;
         let round = std::mem::take(&mut *self.spent.lock());
-        for node in self.core().applied.state().nodes().filter(|node| node.ingress) {
+        for node in self.state().nodes().filter(|node| node.ingress) {
             let spent: Vec<_> = round.iter().filter(|spent| spent.node != node.id).copied().collect();
             if !spent.is_empty() {
                 self.send_aside(node.id, Update { spending: Some(Spending { spent }), ..Update::default() });

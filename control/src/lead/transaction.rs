@@ -11,6 +11,7 @@ use zarpa_kernel::files;
 use zarpa_proto::certificate::{hex, sha256};
 use zarpa_proto::key::Key;
 use zarpa_proto::parts;
+use zarpa_proto::trust::OUTCOME_UNKNOWN;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{AuditEntry, Checkpoint, Commit, Delta, Event, Staged, command};
 
@@ -82,7 +83,7 @@ impl Leader {
             self.core().confirm().await.map(|()| turn)
         };
         let turn = self.ended.run_until_cancelled(confirmed).await.ok_or_else(|| Status::unavailable(NO_QUORUM))??;
-        let state = self.core().applied.state();
+        let state = self.state();
         Ok(Transaction {
             leader: self,
             _turn: turn,
@@ -244,9 +245,9 @@ impl Transaction<'_> {
                     return Err(Status::unavailable("another change came first, so this one was not stored"));
                 }
                 None => {
-                    return Err(Status::unavailable(
-                        "the leader lost its quorum while storing this, so the outcome is unknown",
-                    ));
+                    return Err(Status::unavailable(format!(
+                        "the leader lost its quorum while storing this, so {OUTCOME_UNKNOWN}"
+                    )));
                 }
             }
         }

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use zarpa_proto::fence::Grounds;
 use zarpa_proto::host;
 use zarpa_proto::key::Key;
-use zarpa_proto::upstream::Upstream;
+use zarpa_proto::upstream::{self, Upstream};
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{App, FencedList, Problem};
 
@@ -19,9 +19,17 @@ use crate::state::{Owner, State};
 pub(super) fn app(draft: &mut Draft<'_>, app: &App, index: usize) -> App {
     let aim = |app: &App| (app.upstreams.clone(), app.node.clone(), app.protocol);
     let state = draft.before;
+    // A socket such as a Docker engine's gives a whole node away, so a worker may name only its own.
+    let is_foreign_socket = draft.author.trust < Trust::Admin
+        && draft.author.actor != format!("node:{}", app.node)
+        && app.upstreams.iter().any(|it| upstream::socket_path(it).is_some());
     let fence = match state.app(&app.key()).filter(|old| aim(old) == aim(app)) {
         Some(old) => old.fence.clone(),
-        None if app.upstreams.is_empty() || (draft.author.trust > Trust::Member && app.fence.is_none()) => None,
+        None if app.upstreams.is_empty()
+            || (draft.author.trust > Trust::Member && app.fence.is_none() && !is_foreign_socket) =>
+        {
+            None
+        }
         None => {
             for text in &app.upstreams {
                 let admitted = match Upstream::parse(text).map(|(upstream, _)| upstream) {

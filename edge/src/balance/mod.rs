@@ -9,6 +9,7 @@ mod instances;
 mod names;
 mod peer;
 mod standing;
+mod tend;
 mod upkeep;
 
 use std::collections::BTreeMap;

@@ -14,3 +14,6 @@ pub(crate) use self::explain::explain;
 pub(crate) use self::hosts::Alike;
 pub(crate) use self::snapshot::Map;
 pub use self::snapshot::{Refused, Snapshot};
+
+#[cfg(test)]
+mod tests;

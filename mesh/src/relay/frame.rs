@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::peer::MAX_DATAGRAM;
 
-pub(super) const MAX_FRAME: usize = 9 + MAX_DATAGRAM;
+pub(crate) const MAX_FRAME: usize = 9 + MAX_DATAGRAM;
 const TO: u8 = 1;
 const FROM: u8 = 2;
 const FIRST_HALF: u8 = 3;
@@ -13,7 +13,7 @@ const SECOND_HALF: u8 = 4;
 const WAITING: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Heading {
+pub(crate) enum Heading {
     /// On its way to a relay, or to the node itself.
     To(u64),
     /// Passed on by a relay. It is never passed on again.
@@ -21,7 +21,7 @@ pub(super) enum Heading {
 }
 
 impl Heading {
-    pub(super) fn frame(self, datagram: &[u8]) -> Bytes {
+    pub(crate) fn frame(self, datagram: &[u8]) -> Bytes {
         let (kind, node) = match self {
             Self::To(node) => (TO, node),
             Self::From(node) => (FROM, node),
@@ -29,7 +29,7 @@ impl Heading {
         [&[kind][..], &node.to_be_bytes(), datagram].concat().into()
     }
 
-    pub(super) fn parse(frame: &[u8]) -> Option<(Self, &[u8])> {
+    pub(crate) fn parse(frame: &[u8]) -> Option<(Self, &[u8])> {
         let (kind, rest) = frame.split_first().filter(|_| frame.len() <= MAX_FRAME)?;
         let (node, datagram) = rest.split_first_chunk().map(|(node, rest)| (u64::from_be_bytes(*node), rest))?;
         match *kind {
@@ -41,18 +41,18 @@ impl Heading {
 }
 
 /// Any QUIC datagram holds half of any frame.
-pub(super) fn halve(frame: &[u8], number: u8) -> [Bytes; 2] {
+pub(crate) fn halve(frame: &[u8], number: u8) -> [Bytes; 2] {
     let (first, second) = frame.split_at(frame.len() / 2);
     [(FIRST_HALF, first), (SECOND_HALF, second)].map(|(kind, half)| [&[kind, number], half].concat().into())
 }
 
 /// Halves that do not belong together make a datagram that WireGuard drops.
 #[derive(Default)]
-pub(super) struct Rejoiner([Option<Bytes>; WAITING]);
+pub(crate) struct Rejoiner([Option<Bytes>; WAITING]);
 
 impl Rejoiner {
     /// The frame that this datagram is, or completes.
-    pub(super) fn take(&mut self, datagram: Bytes) -> Option<Bytes> {
+    pub(crate) fn take(&mut self, datagram: Bytes) -> Option<Bytes> {
         let [kind @ (FIRST_HALF | SECOND_HALF), number, ..] = datagram[..] else { return Some(datagram) };
         let place = &mut self.0[usize::from(number) % WAITING];
         let Some(other) = place.take_if(|other| other[0] != kind && other[1] == number) else {

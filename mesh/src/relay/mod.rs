@@ -4,7 +4,7 @@
 //! are, so a relay sees no plaintext. Both ends of a link pass a frame on, or take it in, by one rule.
 
 mod choice;
-mod frame;
+pub(crate) mod frame;
 mod lobby;
 mod quic;
 mod tls;

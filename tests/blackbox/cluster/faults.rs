@@ -1,15 +1,13 @@
 //! Losing nodes, in network namespaces, under traffic and writes.
 
 use std::cell::{Cell, RefCell};
-use std::path::PathBuf;
-use std::process::Command;
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
 
 use super::{CONTROL, WORKER};
 use crate::support::Protocol::H1;
-use crate::support::{Client, Cluster, Node, Origin, assert_contains, eventually, get, route};
+use crate::support::{Client, Cluster, Node, Origin, SmallDisk, assert_contains, eventually, get, route};
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -188,26 +186,4 @@ async fn a_control_node_with_a_damaged_store_goes_on_serving() {
     assert_eq!(node.get("a.test").await.body, "new");
     assert_contains(&node.zctl("nodes").await.succeeded(), "serves without a vote");
     cluster.nodes[0].zctl("nodes rm n2").await.refused(&["would lose the quorum"]);
-}
-
-/// Unmounted when dropped.
-struct SmallDisk(PathBuf);
-
-impl SmallDisk {
-    const SIZE: usize = 32 << 20;
-
-    fn mount(path: PathBuf) -> Self {
-        std::fs::create_dir(&path).unwrap();
-        let size = format!("size={}", Self::SIZE);
-        assert!(
-            Command::new("mount").args(["-t", "tmpfs", "-o", &size, "tmpfs"]).arg(&path).status().unwrap().success()
-        );
-        Self(path)
-    }
-}
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
-    }
 }

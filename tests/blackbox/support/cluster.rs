@@ -25,8 +25,13 @@ impl Cluster {
         Some(Self::grow(Some(Network::new()?), "", joiners).await)
     }
 
+    /// With no node yet.
+    pub(crate) fn new(network: Option<Network>, flags: &str) -> Self {
+        Self { nodes: Vec::new(), network, number: next_number(), made: 0, flags: flags.to_owned() }
+    }
+
     async fn grow(network: Option<Network>, flags: &str, joiners: &[&str]) -> Self {
-        let mut cluster = Self { nodes: Vec::new(), network, number: next_number(), made: 0, flags: flags.to_owned() };
+        let mut cluster = Self::new(network, flags);
         let mut first = cluster.prepare("");
         first.launch().await;
         cluster.nodes.push(first);

@@ -2,6 +2,7 @@
 
 mod client;
 mod cluster;
+mod disk;
 mod engine;
 mod front;
 mod github;
@@ -29,6 +30,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::client::{Client, Reply, connect, listen, raw};
 pub(crate) use self::cluster::Cluster;
+pub(crate) use self::disk::SmallDisk;
 pub(crate) use self::engine::{Engine, import_postgres};
 pub(crate) use self::front::Front;
 pub(crate) use self::github::{GitHub, Repository};

@@ -317,10 +317,21 @@ impl Node {
 
     /// The most memory that it has held, in MiB.
     pub(crate) fn peak_memory(&self) -> u64 {
+        self.kib("VmHWM:") >> 10
+    }
+
+    /// What it holds now that no file backs, in MiB.
+    pub(crate) fn memory(&self) -> u64 {
+        self.kib("RssAnon:") >> 10
+    }
+
+    fn kib(&self, label: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let kib =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok());
-        kib.unwrap() >> 10
+        status.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok()).unwrap()
+    }
+
+    pub(crate) fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
     /// Waits for a tenth of a second in which it uses no CPU, which a busy loop never gives.

@@ -105,3 +105,12 @@ async fn a_members_list_and_webhook_are_judged_each_time_they_are_dialled() {
     member.zctl("alerts channels test c --project shop").await.refused(&["loopback"]);
     node.logs("is a loopback address").await;
 }
+
+#[tokio::test]
+async fn a_worker_may_name_its_own_unix_sockets_and_no_other_nodes() {
+    let cluster = Cluster::start("", &[super::WORKER]).await;
+    let add =
+        async |node| cluster.nodes[1].zctl(&format!("routes add a.test --to unix:/run/a.sock --node {node}")).await;
+    add("n1").await.refused(&["take an admin"]);
+    add("n2").await.succeeded();
+}

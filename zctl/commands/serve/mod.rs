@@ -1,6 +1,7 @@
 //! `zctl serve`
 
 mod limits;
+mod machine;
 mod traces;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -21,6 +22,7 @@ use zarpa_proto::name;
 use zarpa_proto::units::{parse_duration, parse_size};
 
 use self::limits::LimitFlags;
+pub(super) use self::machine::Machine;
 use self::traces::TracingFlags;
 use super::{Global, ManifestLimits, from_one_to};
 use crate::node::{self, AppsConfig, ClusterConfig, Config, MeshConfig, Node, Signals, WatchedFile};
@@ -86,7 +88,7 @@ enum Io {
 
 #[derive(Args)]
 #[command(next_help_heading = "Listeners")]
-pub(super) struct ListenerFlags {
+struct ListenerFlags {
     /// Plain HTTP
     #[arg(long, env = "ZARPA_HTTP", value_name = "ADDR", default_value = "[::]:80", value_parser = parse_listen)]
     http: Listen,
@@ -188,19 +190,19 @@ struct Listen(Option<SocketAddr>);
 const DOCKER_SOCKET: &str = "unix:///var/run/docker.sock";
 
 /// The URL that `--docker` stands for; `None` for off.
-pub(super) fn engine(flag: Option<String>) -> Option<String> {
+fn engine(flag: Option<String>) -> Option<String> {
     let local = || std::env::var("DOCKER_HOST").ok().filter(|url| url.starts_with("unix://"));
     Some(flag.or_else(local).unwrap_or_else(|| DOCKER_SOCKET.to_owned())).filter(|url| url != "off")
 }
 
 impl ListenerFlags {
     /// By flag, those for TCP that are not off.
-    pub(super) fn ports(&self) -> impl Iterator<Item = (&str, SocketAddr)> {
+    fn ports(&self) -> impl Iterator<Item = (&str, SocketAddr)> {
         let all = [("http", self.http), ("https", self.https), ("api", self.api), ("metrics", self.metrics)];
         all.into_iter().filter_map(|(flag, listen)| Some((flag, listen.0?)))
     }
 
-    pub(super) fn has_mesh(&self) -> bool {
+    fn has_mesh(&self) -> bool {
         self.mesh.0.is_some()
     }
 }
@@ -285,7 +287,7 @@ fn parse_listen(text: &str) -> Result<Listen, &'static str> {
     address.map(|address| Listen(Some(address))).ok_or("write IP:PORT, :PORT or off")
 }
 
-pub(super) fn parse_engine(text: &str) -> Result<String, &'static str> {
+fn parse_engine(text: &str) -> Result<String, &'static str> {
     match text.trim() {
         off if off.eq_ignore_ascii_case("off") => Ok("off".to_owned()),
         path if path.starts_with('/') => Ok(format!("unix://{path}")),

@@ -45,7 +45,7 @@ pub(super) fn signing_key(secret: &str) -> Option<hmac::Key> {
 impl Leader {
     /// The error names no URL, which may be a secret.
     pub(super) async fn deliver_notice(&self, channel: &Key, event: &Event) -> Result<(), String> {
-        let state = self.core().applied.state();
+        let state = self.state();
         let Ok(Some(Kind::AlertChannel(channel))) = self.open(&state, channel) else {
             return Err("there is no such channel: `zctl alerts` lists them".to_owned());
         };

@@ -37,7 +37,7 @@ pub(super) fn start(leader: &Arc<Leader>) {
 }
 
 async fn run(leader: Arc<Leader>) {
-    let (mut watch, mut memory) = (Watch::default(), Memory::after(leader.core().applied.state().checkpoint(NAME)));
+    let (mut watch, mut memory) = (Watch::default(), Memory::after(leader.state().checkpoint(NAME)));
     loop {
         sleep(LOOK_EVERY).await;
         let before = memory.clone();
@@ -49,7 +49,7 @@ async fn run(leader: Arc<Leader>) {
 
 /// Nothing else writes alerts, so they are as they were when the transaction begins.
 async fn pass(leader: &Leader, watch: &mut Watch, memory: &mut Memory) -> Result<(), Status> {
-    let state = leader.core().applied.state();
+    let state = leader.state();
     let verdict = review(&state, &watch.signs(leader, &state).await, memory, now_ms());
     if verdict.is_empty() {
         return Ok(());

@@ -7,6 +7,7 @@ use zarpa_proto::key::Key;
 use zarpa_proto::units::format_size;
 use zarpa_proto::v1::{AgentReport, App, Deployment, Found, Instance, InstanceReport, Node, Pin, Volume, Workload};
 
+use crate::lead::builds::is_reserved;
 use crate::state::State;
 
 /// The label that replicas are spread over first.
@@ -70,6 +71,8 @@ impl Member {
             Some("is drained".to_owned())
         } else if !app.node.is_empty() && app.node != node.name {
             Some(format!("is not {}", app.node))
+        } else if is_reserved(node, &app.project) {
+            Some("builds for another project".to_owned())
         } else if !node.ingress && app.placement.is_empty() && app.node.is_empty() {
             Some("has no ingress, and runs only apps whose `placement` selects it".to_owned())
         } else {

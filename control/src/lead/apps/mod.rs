@@ -125,7 +125,7 @@ impl Leader {
             };
             state.deployments().filter_map(&mut plan).collect()
         };
-        let state = self.core().applied.state();
+        let state = self.state();
         if state.deployments().next().is_none() || crate::blocking(|| plan(&state, now_ms())).await.is_empty() {
             return Ok(());
         }
@@ -155,7 +155,7 @@ impl Leader {
     }
 
     async fn discover(self: &Arc<Self>, memory: &mut Memory) -> Result<(), Status> {
-        let state = self.core().applied.state();
+        let state = self.state();
         let has_any = state.deployments().flat_map(|it| &it.instances).any(|it| !it.container.is_empty());
         if !has_any && state.owned_under(LABELS).next().is_none() && self.fleet(&state).found().next().is_none() {
             self.apps.complaints.lock().clear();
@@ -197,3 +197,6 @@ impl Leader {
         transaction.commit().await.map(drop)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -15,13 +15,13 @@ const MAX_LOGIN: usize = 16 << 10;
 
 impl Leader {
     pub(in crate::lead) fn login(&self, project: &str, host: &str) -> Result<Option<Registry>, Status> {
-        let opened = self.open(&self.core().applied.state(), &Key::registry(project, host))?;
+        let opened = self.open(&self.state(), &Key::registry(project, host))?;
 
         Ok(if let Some(Kind::Registry(registry)) = opened { Some(registry) } else { None })
     }
 
     pub(crate) fn pull_login(&self, node: &str, request: &PullLoginRequest) -> Result<Registry, Status> {
-        let state = self.core().applied.state();
+        let state = self.state();
         let release = state.release_on(node, request)?;
 
         Ok(self.login(&release.project, image::registry(&release.source()))?.unwrap_or_default())

@@ -97,7 +97,7 @@ impl Leader {
             }
         }
         // Some engines give a digest to an image that they have built. But the copy may also be another project's.
-        let state = self.core().applied.state();
+        let state = self.state();
         let is_guarded = state
             .under(Key::REGISTRIES, "")
             .any(|it| matches!(it, object::Kind::Registry(it) if it.host == image::registry(reference)));

@@ -30,8 +30,8 @@ use crate::{now_ms, pki};
 const BUILDER: &str = "builder";
 const CHECKOUTS_AT_ONCE: usize = 4;
 
-/// Whether `node` builds for another project alone, and so must not hold the images of this one.
-fn is_reserved(node: &Node, project: &str) -> bool {
+/// Whether `node` builds for another project alone, and so must neither hold nor run the images of this one.
+pub(super) fn is_reserved(node: &Node, project: &str) -> bool {
     node.labels.get(BUILDER).is_some_and(|it| !["true", "false", project].contains(&it.as_str()))
 }
 

@@ -32,7 +32,7 @@ impl Leader {
             if given == 0 { Ok(usual) } else { u16::try_from(given).map_err(|error| invalid(&error)) }
         };
         let ports = [port(request.http_port, 80)?, port(request.https_port, 443)?];
-        let (tools, state) = (self.tools()?, self.core().applied.state());
+        let (tools, state) = (self.tools()?, self.state());
         if host == "*" || host::is_private(&host) || !host::is_certifiable(&host) {
             return Err(invalid(&format!("no public CA certifies {host}, so there is nothing to check")));
         } else if tools.cas.is_empty() {

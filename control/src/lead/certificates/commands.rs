@@ -54,7 +54,7 @@ impl Leader {
         });
         let outcome = outcome.await?;
         if !order.options.dry_run {
-            let (state, mut desk) = (self.core().applied.state(), self.office.desk.lock());
+            let (state, mut desk) = (self.state(), self.office.desk.lock());
             outcome.changes.iter().for_each(|change| desk.forgive(&state, &change.name, now_ms()));
             self.office.stirred.notify_one();
         }

@@ -93,7 +93,7 @@ async fn run(leader: Arc<Leader>) {
         if has_chores {
             match leader.do_chores(&chores).await {
                 Ok(()) => {
-                    let (state, mut desk) = (leader.core().applied.state(), desk.lock());
+                    let (state, mut desk) = (leader.state(), desk.lock());
                     chores.iter().for_each(|host| desk.review(&state, host, now_ms()));
                 }
                 Err(_) => sleep(CHORES_RETRY).await,
@@ -165,7 +165,7 @@ impl Leader {
                 Err(status) => Done::Failed { setback: status.into(), ordered: false },
             },
             Job::Advise(host) => {
-                let held = self.core().applied.state().held(host).cloned().unwrap_or_default();
+                let held = self.state().held(host).cloned().unwrap_or_default();
                 match tools.ca(&held.directory).zip(Leaf::parse(&held.leaf).ok().and_then(|leaf| leaf.renewal_id)) {
                     Some((ca, id)) => Done::Advised(ca.advice(&id).await),
                     None => Done::Advised(Ok(None)),
@@ -180,7 +180,7 @@ impl Leader {
 
     /// A customer's DNS is often late, which is no event. A renewal that is held up is one, once.
     fn tell_of(self: &Arc<Self>, host: &str, setback: &Setback) {
-        if self.core().applied.state().held(host).is_some() && self.office.desk.lock().setback(host).is_none() {
+        if self.state().held(host).is_some() && self.office.desk.lock().setback(host).is_none() {
             let (subject, message) = (host.to_owned(), setback.reason.clone());
             tracing::warn!("the renewal of the certificate for {host} is held up: {message:?}");
             self.note(

@@ -83,7 +83,7 @@ impl Attempt<'_> {
         let session = self.leader.session(self.tools, self.ca).await?;
         let order = self.begin(&session).await?;
         let (started, mut pause, mut is_proving) = (Instant::now(), POLL_EVERY.0, false);
-        while want(&self.leader.core().applied.state(), self.host) == Want::Acme {
+        while want(&self.leader.state(), self.host) == Want::Acme {
             match self.ask(session.progress(&order.url)).await? {
                 Progress::Unproven(authorization) => match self
                     .ask(session.validation(&authorization, order.method()))
@@ -123,14 +123,13 @@ impl Attempt<'_> {
     /// The order that this CA has already, or else a new one.
     async fn begin(&mut self, session: &Session<'_>) -> Result<Order, Failure> {
         let (leader, directory) = (self.leader, &self.ca.settings.directory);
-        let issuance = match leader.open(&leader.core().applied.state(), &Key::of(Key::ISSUANCES, self.host))? {
+        let issuance = match leader.open(&leader.state(), &Key::of(Key::ISSUANCES, self.host))? {
             Some(Kind::Issuance(issuance)) => issuance,
             _ => Issuance::default(),
         };
         match issuance.order {
             Some(order)
-                if order.directory == *directory
-                    && open_order(&leader.core().applied.state(), self.host, now_ms()).is_some() =>
+                if order.directory == *directory && open_order(&leader.state(), self.host, now_ms()).is_some() =>
             {
                 return Ok(*order);
             }
@@ -244,7 +243,7 @@ impl Attempt<'_> {
         transaction.record(kind, self.host, format!("by {}", leaf.issuer));
         // A slow node gets it all the same.
         let delivered = self.deliver(transaction).await;
-        let is_stored = self.leader.core().applied.state().issuance(self.host).is_none();
+        let is_stored = self.leader.state().issuance(self.host).is_none();
         if is_stored { Ok(()) } else { Ok(delivered?) }
     }
 
@@ -263,7 +262,7 @@ impl Attempt<'_> {
                 ..Rejection::new(Setback::of_ca(self.ca, &error).reason)
             })),
             None if error.is("accountDoesNotExist") => {
-                if let Some(account) = self.leader.core().applied.state().account(&self.ca.settings.directory) {
+                if let Some(account) = self.leader.state().account(&self.ca.settings.directory) {
                     self.leader.store(Kind::Account(Account { url: String::new(), ..account.clone() })).await?;
                 }
                 Err(Setback::of_ca(self.ca, &error).into())

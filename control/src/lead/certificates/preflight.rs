@@ -13,7 +13,7 @@ use crate::plan::asker;
 impl Leader {
     /// `None` if it has failed in a way that is now in the state.
     pub(super) async fn preflight(&self, tools: &Tools, host: &str) -> Result<Option<Cleared>, Setback> {
-        let state = self.core().applied.state();
+        let state = self.state();
         if state.demand(host).is_some() && asker(&state, host).is_some() && !self.is_still_allowed(host).await? {
             return Ok(None);
         }

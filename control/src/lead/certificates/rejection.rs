@@ -107,7 +107,7 @@ impl Leader {
 
     /// A record that stays does no harm, so a failure holds nothing up.
     pub(super) async fn remove_record(&self, tools: &Tools, host: &str) {
-        let order = self.core().applied.state().issuance(host).and_then(|it| it.order.clone());
+        let order = self.state().issuance(host).and_then(|it| it.order.clone());
         if let Some((order, writer)) = order.filter(|order| !order.record_name.is_empty()).zip(tools.writer.as_ref())
             && let Err(why) = writer.edit(Edit::CleanUp, &order.record_name, &order.record_value).await
         {

@@ -35,7 +35,7 @@ impl Leader {
 
     /// Made anew whenever the settings have changed.
     pub(super) fn tools(&self) -> Result<Arc<Tools>, Status> {
-        let (mut latest, state) = (self.office.tools.lock(), self.core().applied.state());
+        let (mut latest, state) = (self.office.tools.lock(), self.state());
         if let Some(tools) =
             latest.as_ref().filter(|tools| tools.changed_ms == state.acme().map_or(0, |acme| acme.changed_ms))
         {
@@ -63,7 +63,7 @@ impl Leader {
         // Outside the lock, so that a CA that is down keeps no other waiting.
         ca.directory().await.map_err(trouble)?;
         let _turn = tools.registering.lock().await;
-        let mut account = match self.open(&self.core().applied.state(), &Key::of(Key::ACCOUNTS, directory))? {
+        let mut account = match self.open(&self.state(), &Key::of(Key::ACCOUNTS, directory))? {
             Some(Kind::Account(account)) => account,
             _ => {
                 let account =

@@ -2,6 +2,7 @@
 //! leader carries on. This file has the commands.
 
 mod api;
+mod deploy;
 mod manifest;
 mod preview;
 mod tracks;

@@ -1,22 +1,17 @@
-//! A node's data directory: where it is, what is in it, and who may use it.
+//! How one node takes a data directory for itself, and knows that it can read it.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
 
 use anyhow::{Context, Result, bail};
 use zarpa_kernel::files::write_whole;
 
+use super::{DataDir, SOCKET};
+
 const FORMAT: u64 = 1;
 const FORMAT_FILE: &str = "format";
-const SOCKET: &str = "zctl.sock";
-const MAX_SOCKET_PATH: usize = 107;
-
-#[derive(Clone)]
-pub(crate) struct DataDir(PathBuf);
 
 /// Proof that this process is the directory's one node. It tidies up when dropped.
 pub(crate) struct Claim {
@@ -26,26 +21,7 @@ pub(crate) struct Claim {
     pub(crate) is_owner: bool,
 }
 
-/// A path that the socket can be reached by for as long as this lives.
-pub(crate) struct SocketPath {
-    pub(crate) path: PathBuf,
-    _directory: Option<File>,
-}
-
 impl DataDir {
-    pub(crate) fn new(flag: Option<PathBuf>) -> Result<Self> {
-        let set = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let path = match flag {
-            Some(path) => path,
-            None if rustix::process::geteuid().is_root() => "/var/lib/zarpa".into(),
-            None => set("XDG_STATE_HOME")
-                .or_else(|| Some(set("HOME")?.join(".local/state")))
-                .context("there is no default data directory without HOME: pass --data-dir")?
-                .join("zarpa"),
-        };
-        Ok(Self(path))
-    }
-
     pub(crate) fn path(&self) -> &Path {
         &self.0
     }
@@ -59,25 +35,8 @@ impl DataDir {
             .all(|entry| ["lock", "lost+found"].map(Some).contains(&entry.file_name().to_str()))
     }
 
-    pub(crate) fn has_socket(&self) -> bool {
-        self.0.join(SOCKET).exists()
-    }
-
     fn pid_file(&self) -> PathBuf {
         self.0.join("zctl.pid")
-    }
-
-    /// A socket's address is short, so a deep directory is named through a descriptor.
-    pub(crate) fn socket(&self) -> io::Result<SocketPath> {
-        let path = self.0.join(SOCKET);
-        if path.as_os_str().len() <= MAX_SOCKET_PATH {
-            return Ok(SocketPath { path, _directory: None });
-        }
-        let directory = File::open(&self.0)?;
-        Ok(SocketPath {
-            path: format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()).into(),
-            _directory: Some(directory),
-        })
     }
 
     /// Creates the directory if it is missing.
@@ -153,11 +112,5 @@ impl Drop for Claim {
             let _ = fs::remove_file(self.directory.0.join(SOCKET));
             let _ = fs::remove_file(self.directory.pid_file());
         }
-    }
-}
-
-impl fmt::Display for DataDir {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.display().fmt(f)
     }
 }
