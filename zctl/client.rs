@@ -14,7 +14,7 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 use tonic::{Code, Request, Response, Status};
-use zarpa_proto::trust::{OUTCOME_UNKNOWN, STORED};
+use zarpa_proto::protocol::{OUTCOME_UNKNOWN, STORED};
 use zarpa_proto::v1::apps_client::AppsClient;
 use zarpa_proto::v1::control_client::ControlClient;
 use zarpa_proto::v1::domains_client::DomainsClient;
@@ -27,7 +27,7 @@ use zarpa_proto::v1::secrets_client::SecretsClient;
 use zarpa_proto::v1::volumes_client::VolumesClient;
 use zarpa_proto::v1::{ApplyRequest, ChangeOptions, Opening, Outcome, frame, visit};
 use zarpa_proto::visit::{End, pair};
-use zarpa_proto::{parts, trust};
+use zarpa_proto::{parts, protocol, trust};
 
 use crate::context::Context;
 use crate::data_dir::DataDir;
@@ -206,7 +206,7 @@ impl Client {
             };
             let status = match call(&mut api).await {
                 Ok(response) => {
-                    if response.metadata().contains_key(trust::STALE_HEADER)
+                    if response.metadata().contains_key(protocol::STALE_HEADER)
                         && !std::mem::replace(&mut self.said_stale, true)
                     {
                         output::note(

@@ -9,8 +9,8 @@ use std::{env, io};
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
 use zarpa_proto::certificate::{self, hex, sha256};
-use zarpa_proto::host;
-use zarpa_proto::trust::{self, Fingerprint};
+use zarpa_proto::trust::Fingerprint;
+use zarpa_proto::{host, token};
 
 const DEFAULT_PORT: u16 = 7443;
 
@@ -44,7 +44,7 @@ impl Context {
                 let chain = certificate::chain(&certificate::read_pem(file)?);
                 hex(&sha256(&chain.map_err(|cause| anyhow::anyhow!("{} {cause}", file.display()))?[0]))
             }
-            (None, None) => hex(&trust::bearer_fingerprint(&token)
+            (None, None) => hex(&token::bearer_fingerprint(&token)
                 .context("the token is not valid: copy all that `zctl tokens add` printed")?),
         };
         let with_port = |server: &String| {

@@ -15,7 +15,8 @@ use tokio::time::Instant;
 use zarpa_kernel::tcp::Tcp;
 use zarpa_proto::host;
 use zarpa_proto::key::Key;
-use zarpa_proto::trust::{GATEWAY_PROTOCOLS, NodeCertificate, STREAM_PROTOCOL};
+use zarpa_proto::protocol::{GATEWAY_PROTOCOLS, STREAM_PROTOCOL};
+use zarpa_proto::trust::NodeCertificate;
 use zarpa_proto::v1::Protocol;
 
 use crate::deadline::Deadline;

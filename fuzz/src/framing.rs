@@ -53,9 +53,13 @@ fn chunks(rest: &mut &[u8]) -> Result<Vec<u8>, Fault> {
 
 /// Takes one from the start of `rest`, and names it by its method and its body.
 fn request(rest: &mut &[u8]) -> Result<String, Fault> {
+    // A target is passed on byte for byte, and httparse takes only UTF-8.
+    let mut text = rest.to_vec();
+    let first_line = text.iter_mut().skip_while(|byte| byte.is_ascii_whitespace()).take_while(|byte| **byte != b'\n');
+    first_line.skip_while(|byte| **byte != b' ').filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'_');
     let mut room = [httparse::EMPTY_HEADER; 300];
     let mut head = httparse::Request::new(&mut room);
-    let Status::Complete(length) = head.parse(rest).map_err(|_| Fault::Unusual)? else { return Err(Fault::Partial) };
+    let Status::Complete(length) = head.parse(&text).map_err(|_| Fault::Unusual)? else { return Err(Fault::Partial) };
     *rest = &rest[length..];
     let [lengths, codings] = ["content-length", "transfer-encoding"].map(|name| {
         let fields = head.headers.iter().filter(|it| it.name.eq_ignore_ascii_case(name));

@@ -2,7 +2,7 @@
 
 use zarpa_proto::host::{self, HostPattern};
 use zarpa_proto::v1::Invitation;
-use zarpa_proto::{path, trust};
+use zarpa_proto::{path, token, trust};
 
 /// A stored form is its own stored form, and a request that spells it meets it.
 pub(crate) fn host_and_path(input: &[u8]) {
@@ -40,5 +40,5 @@ pub(crate) fn join_token(input: &[u8]) {
     if let Some(invitation) = Invitation::of_user(&text) {
         assert_eq!(Invitation::of_user(&invitation.for_user()), Some(invitation));
     }
-    let _ = (trust::bearer_fingerprint(&text), trust::NodeCertificate::parse(input));
+    let _ = (token::bearer_fingerprint(&text), trust::NodeCertificate::parse(input));
 }

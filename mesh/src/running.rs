@@ -19,7 +19,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use zarpa_kernel::estate::Estate;
 use zarpa_kernel::firewall::Opening;
 use zarpa_kernel::ring::Io;
-use zarpa_proto::trust::RELAY_PROTOCOL;
+use zarpa_proto::protocol::RELAY_PROTOCOL;
 
 use crate::device::Device;
 use crate::handshake::Door;

@@ -34,9 +34,10 @@ impl HostPattern {
             return Ok(Self(text.to_owned()));
         }
         match text.strip_prefix("*.") {
-            Some(parent) if !parent.contains('*') && ip_address(parent).is_none() => {
-                Ok(Self(format!("*.{}", parse_exact(parent)?)))
-            }
+            Some(parent) if !parent.contains('*') => match parse_exact(parent)? {
+                name if ip_address(&name).is_none() => Ok(Self(format!("*.{name}"))),
+                _ => Err(HostError::Wildcard(text.to_owned())),
+            },
             None if !text.contains('*') => parse_exact(text).map(Self),
             _ => Err(HostError::Wildcard(text.to_owned())),
         }

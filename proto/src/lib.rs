@@ -21,13 +21,16 @@ pub mod parts;
 pub mod path;
 pub mod policy;
 pub mod port;
+pub mod protocol;
 pub mod schedule;
 pub mod source;
 pub mod stats;
+pub mod token;
 pub mod trust;
 pub mod units;
 pub mod upstream;
 pub mod visit;
+pub mod words;
 mod workload;
 
 /// The messages and services generated from `zarpa/v1/*.proto`.

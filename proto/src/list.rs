@@ -8,6 +8,7 @@ use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{DecodingKey, Validation};
 use serde_json::Value;
 
+use crate::fence;
 use crate::v1::{Jwt, List};
 
 pub const MAX_SIZE: usize = 2 << 20;
@@ -30,8 +31,9 @@ pub fn is_url(text: &str) -> bool {
     text.starts_with("https://") || text.starts_with("http://")
 }
 
+/// Without the bits past its prefix.
 pub fn parse_range(text: &str) -> Option<IpNet> {
-    text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok().as_ref().map(IpNet::trunc)
+    fence::parse_range(text).ok().as_ref().map(IpNet::trunc)
 }
 
 impl List {

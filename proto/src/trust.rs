@@ -1,13 +1,10 @@
-//! How a cluster is recognised: its tokens, the certificates of its API, and those of its nodes.
+//! How a cluster is recognised: by the certificates of its API and of its nodes.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use hyper_util::rt::TokioIo;
-use prost::Message;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature};
@@ -19,33 +16,13 @@ use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::certificate::sha256;
-use crate::v1::{Invitation, Issuer, Role};
+use crate::v1::{Issuer, Role};
 
 /// Every API certificate has this name. A client knows a cluster by its CA, wherever it is reached.
 pub const API_NAME: &str = "api.zarpa";
 /// A handshake that names a host under this is between nodes.
 pub const NODE_DOMAIN: &str = ".node.zarpa";
-/// What one edge offers another's gateway, in place of `h2` and `http/1.1`.
-pub const GATEWAY_PROTOCOLS: [&str; 2] = ["zarpa-h2", "zarpa-h1"];
-/// Likewise, for a TCP connection or a UDP flow.
-pub const STREAM_PROTOCOL: &str = "zarpa-stream";
-/// What a node offers another, for a link that carries the mesh's datagrams.
-pub const RELAY_PROTOCOL: &str = "zarpa-relay";
-/// Where a CA asks by HTTP-01, and the protocol that it asks in by TLS-ALPN-01.
-pub const CHALLENGE_PATH: &str = "/.well-known/acme-challenge/";
-pub const CHALLENGE_PROTOCOL: &[u8] = b"acme-tls/1";
-/// Every edge answers this token with its cluster's name, and this server name with a certificate
-/// from the cluster CA. That shows whether an address leads to the cluster.
-pub const CHECK_NAME: &str = "check.zarpa";
-/// Set on a reply that a node gave from what it has, for lack of a leader.
-pub const STALE_HEADER: &str = "zarpa-stale";
-/// The message of a failed change holds one of these if the change may have taken effect.
-pub const OUTCOME_UNKNOWN: &str = "the outcome is unknown";
-pub const STORED: &str = "the change is stored";
 
-const JOIN_PREFIX: &str = "zarpa-join-";
-const INVITATION_PREFIX: &str = "zarpa-invite-";
-const BEARER_PREFIX: &str = "zarpa-";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A node that does not answer a ping is given up on, however long a call may rightly take.
 const PING_EVERY: Duration = Duration::from_secs(2);
@@ -53,54 +30,6 @@ const PING_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// The SHA-256 of a cluster's root certificate.
 pub type Fingerprint = [u8; 32];
-
-impl Invitation {
-    /// For a node.
-    pub fn to_token(&self) -> String {
-        self.spell(JOIN_PREFIX)
-    }
-
-    pub fn from_token(token: &str) -> Option<Self> {
-        Self::read(token, JOIN_PREFIX)
-    }
-
-    pub fn for_user(&self) -> String {
-        self.spell(INVITATION_PREFIX)
-    }
-
-    pub fn of_user(text: &str) -> Option<Self> {
-        Self::read(text, INVITATION_PREFIX)
-    }
-
-    fn spell(&self, prefix: &str) -> String {
-        let mut bytes = self.encode_to_vec();
-        bytes.extend(&sha256(&bytes)[..4]);
-        format!("{prefix}{}", URL_SAFE_NO_PAD.encode(bytes))
-    }
-
-    /// `None` also for one that was cut or mistyped.
-    fn read(text: &str, prefix: &str) -> Option<Self> {
-        let bytes = URL_SAFE_NO_PAD.decode(text.trim().strip_prefix(prefix)?).ok()?;
-        let (content, check) = bytes.split_last_chunk::<4>()?;
-        Self::decode(content).ok().filter(|_| sha256(content).starts_with(check))
-    }
-}
-
-/// A new secret for signing webhooks, as Standard Webhooks spells one.
-pub fn webhook_secret() -> Option<String> {
-    let mut bytes = [0; 32];
-    provider().secure_random.fill(&mut bytes).ok()?;
-    Some(format!("whsec_{}", STANDARD.encode(bytes)))
-}
-
-/// A bearer token carries its cluster's fingerprint, so that it is never shown to another.
-pub fn bearer_token(cluster: &Fingerprint, secret: &[u8]) -> String {
-    format!("{BEARER_PREFIX}{}", URL_SAFE_NO_PAD.encode([cluster, secret].concat()))
-}
-
-pub fn bearer_fingerprint(token: &str) -> Option<Fingerprint> {
-    URL_SAFE_NO_PAD.decode(token.strip_prefix(BEARER_PREFIX)?).ok()?.first_chunk().copied()
-}
 
 /// What a node's certificate says. It is to be believed only once TLS has verified it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -96,7 +96,8 @@ async fn near_its_memory_limit_the_edge_sheds_and_recovers() {
     // Each upload that the origin does not read waits in the edge.
     let refusal = loop {
         assert!(held.len() < 2000, "nothing is shed");
-        let client = node.client(H2).await;
+        // Memory may pass a whole stage between two measurements.
+        let Some(client) = Client::try_plain(node.address("http"), H2).await else { break None };
         let Some(mut request) = client.try_send(post("a.test", "/hold")).await else { break None };
         tokio::select! {
             arrived = origin.accept() => {
@@ -107,7 +108,7 @@ async fn near_its_memory_limit_the_edge_sheds_and_recovers() {
         }
     };
     assert!(refusal.is_none_or(|head| head.status == 503) && held.len() > 8);
-    assert_contains(&node.log(), "of its limit of memory");
+    node.logs("of its limit of memory").await;
     drop(held);
     let stage = async || {
         assert_eq!(node.get("a.test").await.body, "hi");

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::{Value, json};
-use zarpa_proto::trust;
+use zarpa_proto::token;
 use zarpa_proto::units::{format_duration, parse_duration};
 use zarpa_proto::v1::{
     AlertChannel, AlertRule, GetAlertsReply, GetAlertsRequest, Hidden, SetAlertChannelRequest, SetAlertRuleRequest,
@@ -147,7 +147,7 @@ impl ChannelCommand {
             Self::Add(add) => {
                 let AddChannel { named, webhook, slack, email: to, smtp, from } = *add;
                 let secret =
-                    webhook.as_ref().map(|_| trust::webhook_secret().context("there is no randomness")).transpose()?;
+                    webhook.as_ref().map(|_| token::webhook_secret().context("there is no randomness")).transpose()?;
                 let given = [("webhook", webhook), ("slack", slack), ("email", smtp)];
                 let (kind, url) =
                     given.into_iter().find_map(|(kind, url)| Some((kind.to_owned(), url?))).unwrap_or_default();

@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
 use zarpa_proto::v1::{ListHistoryRequest, RevertRequest, Revision};
+use zarpa_proto::words::first_few;
 
 use super::Global;
 use super::change::ChangeFlags;
@@ -71,15 +72,8 @@ pub(super) async fn list(global: &Global) -> Result<()> {
         return Ok(());
     }
     let rows = revisions.map(|it| {
-        let named = it
-            .changes
-            .iter()
-            .take(CHANGES_SHOWN)
-            .map(|change| format!("{} {} {}", change.action, change.kind, change.name));
-        let more =
-            (it.change_count as usize).checked_sub(CHANGES_SHOWN + 1).map(|more| format!("and {} more", more + 1));
-        let (changes, place) =
-            (named.chain(more).collect::<Vec<_>>().join(", "), format!("{}/{}", it.project, it.environment));
+        let changes = first_few(&it.changes, it.change_count as usize, CHANGES_SHOWN);
+        let place = format!("{}/{}", it.project, it.environment);
         [it.revision.to_string(), time(it.time_ms).unwrap_or_default(), it.actor, it.command, place, changes]
     });
     output::table(["REVISION", "TIME", "ACTOR", "COMMAND", "PROJECT", "CHANGES"], rows);

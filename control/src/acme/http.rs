@@ -1,7 +1,6 @@
 //! One HTTP request on a connection of its own.
 
 use std::error::Error;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -34,35 +33,11 @@ pub(super) async fn fetch(tls: &Arc<ClientConfig>, url: &str, signed: Option<Str
     exchange(stream, authority.as_str(), url.path_and_query().map_or("/", |target| target.as_str()), signed).await
 }
 
-/// Of any server, by http or by https under the system's roots. Its body may have this many bytes.
-pub(crate) async fn get(url: &Uri, addresses: &[SocketAddr], most: usize) -> Fallible<Response<Bytes>> {
-    let (authority, is_secure) = (url.authority().ok_or("the URL has no host")?, url.scheme_str() == Some("https"));
-    let (host, target) =
-        (authority.host().trim_matches(['[', ']']), url.path_and_query().map_or("/", |it| it.as_str()));
-    let stream = TcpStream::connect(addresses).await?;
-    if !is_secure {
-        return send(stream, (authority.as_str(), target), None, most).await;
-    }
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?.certs);
-    let stream = TlsConnector::from(trusting(roots)?).connect(host.to_owned().try_into()?, stream).await?;
-    send(stream, (authority.as_str(), target), None, most).await
-}
-
 pub(crate) async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     host: &str,
     target: &str,
     signed: Option<String>,
-) -> Fallible<Response<Bytes>> {
-    send(stream, (host, target), signed, MAX_BODY).await
-}
-
-async fn send(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    (host, target): (&str, &str),
-    signed: Option<String>,
-    most: usize,
 ) -> Fallible<Response<Bytes>> {
     let request = match signed {
         Some(_) => Request::post(target).header(CONTENT_TYPE, "application/jose+json"),
@@ -73,7 +48,7 @@ async fn send(
     let answered = async move {
         let (head, body) =
             sender.send_request(request.body(Full::<Bytes>::from(signed.unwrap_or_default()))?).await?.into_parts();
-        Ok(Response::from_parts(head, Limited::new(body, most).collect().await?.to_bytes()))
+        Ok(Response::from_parts(head, Limited::new(body, MAX_BODY).collect().await?.to_bytes()))
     };
     // The connection ends once the sender is dropped.
     tokio::join!(answered, connection).0

@@ -38,7 +38,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::task::task_tracker::TaskTrackerToken;
-use zarpa_proto::trust::{GATEWAY_PROTOCOLS, NODE_DOMAIN, NodeCertificate, RELAY_PROTOCOL, STREAM_PROTOCOL};
+use zarpa_proto::protocol::{GATEWAY_PROTOCOLS, RELAY_PROTOCOL, STREAM_PROTOCOL};
+use zarpa_proto::trust::{NODE_DOMAIN, NodeCertificate};
 
 pub(crate) use self::gate::REMOVED;
 use self::gate::{Gate, Origin};

@@ -13,7 +13,7 @@ use prost_reflect::{DescriptorPool, DynamicMessage, Kind, MessageDescriptor, Met
 use serde_json::{Value, json};
 use tonic::body::Body;
 use tonic::{Code, Status};
-use zarpa_proto::trust::STALE_HEADER;
+use zarpa_proto::protocol::STALE_HEADER;
 use zarpa_proto::v1::Delivery;
 
 use super::gate::{Gate, Origin};

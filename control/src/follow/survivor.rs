@@ -2,6 +2,7 @@
 
 use zarpa_proto::key::{Key, Named};
 use zarpa_proto::v1::object::Kind;
+use zarpa_proto::words::first_few;
 
 use crate::state::State;
 
@@ -50,10 +51,7 @@ pub(super) fn losses(id: u64, own: &State, next: &State) -> Option<String> {
             _ => None,
         }
     };
-    let mut all: Vec<_> = next.changed_since(own).filter_map(loss).collect();
-    let more = all.len().saturating_sub(LISTED);
-    all.truncate(LISTED);
-    all.extend((more > 0).then(|| format!("and {more} more")));
-    let (revision, listed) = (own.revision(), all.join(", "));
+    let all: Vec<_> = next.changed_since(own).filter_map(loss).collect();
+    let (revision, listed) = (own.revision(), first_few(&all, all.len(), LISTED));
     (!all.is_empty()).then(|| format!("it keeps revision {revision}, which is past the backup, {UNTIL}: {listed}"))
 }

@@ -6,6 +6,7 @@ use tonic::Status;
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{AuditEntry, Change};
+use zarpa_proto::words::first_few;
 
 use super::transaction::{MAX_PRUNED, Transaction};
 use super::{Cause, Leader, archive, levels};
@@ -32,9 +33,7 @@ impl Unrecorded {
 
 /// Such as `add route a.test/, remove app web and 3 more`.
 pub(super) fn summary(changes: &[Change]) -> String {
-    let named = changes.iter().take(CHANGES_NAMED).map(|it| format!("{} {} {}", it.action, it.kind, it.name));
-    let more = changes.len().checked_sub(CHANGES_NAMED + 1).map(|more| format!(" and {} more", more + 1));
-    named.collect::<Vec<_>>().join(", ") + &more.unwrap_or_default()
+    first_few(changes, changes.len(), CHANGES_NAMED)
 }
 
 fn entry(cause: &Cause, action: &str, object: &str, (outcome, reason): (&str, &str)) -> AuditEntry {

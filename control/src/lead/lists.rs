@@ -4,18 +4,19 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Uri;
 use http::header::LOCATION;
+use http_body_util::{BodyExt, Limited};
+use reqwest::{Body, Url};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 use zarpa_proto::key::Key;
-use zarpa_proto::list::{MAX_SIZE, is_url};
+use zarpa_proto::list::MAX_SIZE;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{Event, List};
 
 use super::Leader;
-use crate::acme::http::{Fallible, get};
+use crate::acme::http::Fallible;
 use crate::{Control, outbound};
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -25,21 +26,18 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const CONFIRM_WITHIN: Duration = Duration::from_secs(10);
 
 async fn download(control: &Control, url: &str, fenced: Option<&str>) -> Fallible<String> {
-    let mut url: Uri = url.parse()?;
+    let mut url = Url::parse(url)?;
     for _ in 0..=MAX_REDIRECTS {
-        let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 });
-        let addresses = outbound::resolve(control, url.host().unwrap_or_default(), port, fenced).await?;
-        let answer = get(&url, &addresses, MAX_SIZE).await?;
+        let addresses = outbound::locate(control, &url, fenced).await?;
+        let client = crate::blocking(|| outbound::client(&url, &addresses)).await?;
+        let answer = client.get(url.clone()).send().await.map_err(|error| outbound::root_cause(&error))?;
         let moved = answer.headers().get(LOCATION).filter(|_| answer.status().is_redirection());
-        let scheme = url.scheme_str().unwrap_or_default();
-        url = match moved.map(|to| to.to_str()).transpose()? {
+        url = match moved.and_then(|to| url.join(to.to_str().ok()?).ok()) {
             None if answer.status() == 200 => {
-                return Ok(String::from_utf8(answer.into_body().into()).map_err(|_| "it is not text")?);
+                let body = Limited::new(Body::from(answer), MAX_SIZE).collect().await?.to_bytes();
+                return Ok(String::from_utf8(body.into()).map_err(|_| "it is not text")?);
             }
-            Some(to) if to.starts_with("https://") || (is_url(to) && scheme == "http") => to.parse()?,
-            Some(to) if to.starts_with('/') => {
-                format!("{scheme}://{}{to}", url.authority().ok_or("no host")?).parse()?
-            }
+            Some(to) if ["https", url.scheme()].contains(&to.scheme()) => to,
             _ => return Err(format!("the answer is {}", answer.status()).into()),
         };
     }

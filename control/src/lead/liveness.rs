@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 use zarpa_proto::key::Key;
-use zarpa_proto::trust::STORED;
+use zarpa_proto::protocol::STORED;
 use zarpa_proto::v1::{AgentReport, Event, Node, NodeRevision, NodeStatus, Report, Update};
 
 use super::Leader;

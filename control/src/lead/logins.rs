@@ -13,7 +13,7 @@ use zarpa_proto::certificate::{hex, sha256};
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{LoginRequest, Token, User};
-use zarpa_proto::{name, policy, trust};
+use zarpa_proto::{name, policy, token};
 
 use super::transaction::Transaction;
 use super::{Cause, Leader};
@@ -118,7 +118,7 @@ impl Leader {
             (user.password_hash, user.invitation_hash, user.invitation_expires_ms) = (hash, String::new(), 0);
         }
         let (secret, now) =
-            (trust::bearer_token(&self.control.credentials.fingerprint, &pki::random::<24>()), transaction.now);
+            (token::bearer_token(&self.control.credentials.fingerprint, &pki::random::<24>()), transaction.now);
         let (role, lifetime) = if request.read_only { (Rank::Viewer.word(), READ_ONLY_MS) } else { ("", LOGIN_MS) };
         transaction.put(Kind::Token(Token {
             hash: hex(&sha256(secret.as_bytes())),

@@ -11,6 +11,7 @@ use tonic::Status;
 use zarpa_proto::key::Key;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{App, Change, Node, Outcome, Pending, Problem, Revision, Verdict};
+use zarpa_proto::words::first_few;
 
 use super::change::{MAX_CHANGES_KEPT, Order};
 use super::members::probe;
@@ -140,20 +141,8 @@ fn keep_history(transaction: &mut Transaction<'_>, command: &str, plan: &Plan) {
         .collect();
     let Place { project, environment } = transaction.cause.place.clone();
 
-    let named = plan
-        .changes
-        .iter()
-        .take(3)
-        .map(|it| format!("{} {} {}", it.action, it.kind, it.name))
-        .collect::<Vec<_>>()
-        .join(", ");
-    let more =
-        Some(plan.changes.len().saturating_sub(3)).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
-    transaction.record(
-        "change.committed",
-        &format!("{project}/{environment}"),
-        format!("{command}: {named}{}", more.unwrap_or_default()),
-    );
+    let named = first_few(&plan.changes, plan.changes.len(), 3);
+    transaction.record("change.committed", &format!("{project}/{environment}"), format!("{command}: {named}"));
     transaction.put(Kind::Revision(Revision {
         revision: state.revision() + 1,
         time_ms: transaction.now,

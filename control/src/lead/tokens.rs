@@ -11,7 +11,7 @@ use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{
     Change, CreateJoinTokenRequest, CreateTokenRequest, Invitation, JoinToken, Outcome, Receipt, Role, Token,
 };
-use zarpa_proto::{name, trust};
+use zarpa_proto::{name, token};
 
 use super::change::refuse;
 use super::transaction::Transaction;
@@ -116,7 +116,7 @@ impl Leader {
         let (role, domains_only) = (rank.word().to_owned(), request.domains_only);
         let mut transaction = self.begin(order.cause.clone()).await?;
         let (secret, is_new) = self.secret_of(order, &mut transaction)?;
-        let secret = trust::bearer_token(&self.control.credentials.fingerprint, &secret);
+        let secret = token::bearer_token(&self.control.credentials.fingerprint, &secret);
         if !is_new {
             return Ok(secret);
         }

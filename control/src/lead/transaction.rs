@@ -11,7 +11,7 @@ use zarpa_kernel::files;
 use zarpa_proto::certificate::{hex, sha256};
 use zarpa_proto::key::Key;
 use zarpa_proto::parts;
-use zarpa_proto::trust::OUTCOME_UNKNOWN;
+use zarpa_proto::protocol::OUTCOME_UNKNOWN;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{AuditEntry, Checkpoint, Commit, Delta, Event, Staged, command};
 

@@ -6,6 +6,7 @@ use zarpa_proto::check;
 use zarpa_proto::key::Key;
 use zarpa_proto::name::RESERVED_OWNERS;
 use zarpa_proto::v1::{App, Manifest, Port, Problem, Route};
+use zarpa_proto::words::first_few;
 
 use super::Draft;
 use crate::state::Owner;
@@ -70,9 +71,5 @@ pub(super) fn manifest(draft: &mut Draft<'_>, mut manifest: Manifest, prune: boo
 }
 
 fn name(keys: &[&Key]) -> String {
-    let named = keys.iter().take(NAMED).map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    match keys.len().saturating_sub(NAMED) {
-        0 => named,
-        more => format!("{named} and {more} more"),
-    }
+    first_few(keys, keys.len(), NAMED)
 }

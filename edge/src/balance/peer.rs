@@ -15,7 +15,8 @@ use zarpa_proto::certificate::{self, CertificateError};
 use zarpa_proto::fence::Grounds;
 use zarpa_proto::gate::Gate;
 use zarpa_proto::host;
-use zarpa_proto::trust::{GATEWAY_PROTOCOLS, NodeCertificate, provider};
+use zarpa_proto::protocol::GATEWAY_PROTOCOLS;
+use zarpa_proto::trust::{NodeCertificate, provider};
 use zarpa_proto::upstream::Upstream;
 use zarpa_proto::v1::{App, Fence, Files, Protocol};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustls::sign::CertifiedKey;
 use zarpa_proto::host;
 use zarpa_proto::key::Key;
-use zarpa_proto::trust::CHECK_NAME;
+use zarpa_proto::protocol::CHECK_NAME;
 
 use super::site::{Action, Route, Site, Tls};
 use super::snapshot::Snapshot;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::StatusCode;
 use regex::bytes::Captures;
 use zarpa_proto::key::Key;
-use zarpa_proto::trust::{CHALLENGE_PATH, CHECK_NAME};
+use zarpa_proto::protocol::{CHALLENGE_PATH, CHECK_NAME};
 use zarpa_proto::{host, path};
 
 use super::site::{Action, Rewrite, Route, Tls};

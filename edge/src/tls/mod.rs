@@ -22,7 +22,8 @@ use tokio::io::AsyncWriteExt;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::{StartHandshake, TlsStream};
 use zarpa_kernel::tcp::Tcp;
-use zarpa_proto::trust::{CHALLENGE_PROTOCOL, GATEWAY_PROTOCOLS, STREAM_PROTOCOL, provider};
+use zarpa_proto::protocol::{CHALLENGE_PROTOCOL, GATEWAY_PROTOCOLS, STREAM_PROTOCOL};
+use zarpa_proto::trust::provider;
 
 use self::any_client::AnyClient;
 pub(crate) use self::hello::read_hello;

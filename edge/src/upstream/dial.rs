@@ -15,7 +15,7 @@ use tokio::net::{TcpStream, ToSocketAddrs, UdpSocket, UnixStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use zarpa_kernel::tcp::Tcp;
-use zarpa_proto::trust::STREAM_PROTOCOL;
+use zarpa_proto::protocol::STREAM_PROTOCOL;
 use zarpa_proto::v1::Files;
 
 use crate::answer::Refusal;

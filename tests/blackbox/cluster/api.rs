@@ -10,10 +10,10 @@ use tonic_health::pb::health_client::HealthClient;
 use tonic_reflection::pb::v1::ServerReflectionRequest;
 use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
 use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
-use zarpa_proto::trust;
 use zarpa_proto::v1::members_client::MembersClient;
 use zarpa_proto::v1::raft_client::RaftClient;
 use zarpa_proto::v1::{HeadRequest, VoteRequest};
+use zarpa_proto::{protocol, token, trust};
 
 use super::{CONTROL, WORKER};
 use crate::support::Protocol::H1;
@@ -65,7 +65,7 @@ async fn health_is_open_and_reflection_needs_a_token() {
     let cluster = Cluster::start("", &[]).await;
     let token = token(&cluster.nodes[0], "eye --role viewer").await;
     let (address, fingerprint) =
-        (cluster.nodes[0].address("api").to_string(), trust::bearer_fingerprint(&token).unwrap());
+        (cluster.nodes[0].address("api").to_string(), token::bearer_fingerprint(&token).unwrap());
     let channel = trust::connect_api(&address, fingerprint).await.unwrap();
     let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
     assert_eq!(health.get_ref().status(), ServingStatus::Serving);
@@ -98,7 +98,7 @@ async fn a_workers_certificate_opens_neither_raft_nor_the_gateway_once_it_is_rem
         let connector = TlsConnector::from(worker.tls());
         let stream = TcpStream::connect(first.address("api")).await.unwrap();
         let tls = connector
-            .with_alpn(vec![trust::GATEWAY_PROTOCOLS[1].into()])
+            .with_alpn(vec![protocol::GATEWAY_PROTOCOLS[1].into()])
             .connect(first.server_name().try_into().unwrap(), stream);
         let client = Client::over(Box::new(tls.await.unwrap()), H1).await;
         client.fetch(get("a.test", "/").with("zarpa-app", "app/default/production/web")).await.head.status

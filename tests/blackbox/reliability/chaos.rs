@@ -130,10 +130,18 @@ impl Run {
         join_all((0..).zip(&self.doors).map(client)).await;
     }
 
+    fn has_done_enough(&self, faults: usize) -> bool {
+        let Tally { reads, writes, deploys, requests, requests_across } = *self.tally.borrow();
+        let rare = self.acknowledged.borrow().len().min(deploys.iter().sum::<u64>() as usize);
+        reads.min(writes).min(4 * rare) > faults && requests.min(requests_across) > 5 * faults
+    }
+
     /// Each kind comes once before any comes again. Half strike the leader, and a third come with a second.
+    /// On a slow machine there are more than `count`, until enough has happened between them.
     async fn harm(&self, range: &mut Range, seed: u64, count: usize) {
         let (mut rng, mut kinds) = (Rng::with_seed(seed), Vec::new());
-        for _ in 0..count {
+        for round in (0..).take_while(|round| *round < count || !self.has_done_enough(count)) {
+            assert!(round < 4 * count, "too little succeeds: {:?}", self.tally);
             if kinds.is_empty() {
                 kinds = Fault::ALL.to_vec();
                 rng.shuffle(&mut kinds);
@@ -223,9 +231,6 @@ async fn fault_run(seed: u64, faults: usize) {
         }
     }
     run.history.check().unwrap_or_else(|history| panic!("seed {seed}: this is not linearizable:\n{history}"));
-    let rare = [tally.reads, tally.writes, 4 * acknowledged.len(), 4 * tally.deploys.iter().sum::<u64>() as usize];
-    let is_enough = rare.iter().all(|it| *it > faults) && tally.requests.min(tally.requests_across) > 5 * faults;
-    assert!(is_enough, "too little has happened: {tally:?}");
     report(&format!("seed {seed} has passed: {} new routes, {tally:?}", acknowledged.len()));
 }
 

@@ -83,6 +83,15 @@ impl Client {
     }
 
     pub(crate) async fn over(io: Box<dyn Io>, protocol: Protocol) -> Self {
+        Self::try_over(io, protocol).await.unwrap()
+    }
+
+    /// `None` if the connection is reset at once.
+    pub(crate) async fn try_plain(address: SocketAddr, protocol: Protocol) -> Option<Self> {
+        Self::try_over(Box::new(TcpStream::connect(address).await.ok()?), protocol).await.ok()
+    }
+
+    async fn try_over(io: Box<dyn Io>, protocol: Protocol) -> Result<Self, h2::Error> {
         let connection = match protocol {
             Protocol::H1 => Connection::H1(Http1::new(io)),
             Protocol::H3 => panic!("HTTP/3 has no stream of bytes under it"),
@@ -91,13 +100,12 @@ impl Client {
                     .initial_connection_window_size(1 << 24)
                     .initial_window_size(1 << 20)
                     .handshake(io)
-                    .await
-                    .unwrap();
+                    .await?;
                 tokio::spawn(connection);
                 Connection::H2(sender)
             }
         };
-        Self { connection, certificate: None }
+        Ok(Self { connection, certificate: None })
     }
 
     pub(crate) fn quic(&self) -> &Quic {

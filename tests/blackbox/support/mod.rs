@@ -85,7 +85,8 @@ pub(crate) async fn within<T: Debug>(
             return seen;
         }
         assert!(started.elapsed() < patience, "timed out; last seen: {seen:?}");
-        tokio::time::sleep(Duration::from_millis(10)).await;
+        // A look often starts a process, which takes its time from what is awaited.
+        tokio::time::sleep((started.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(200))).await;
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 use tower::ServiceExt;
-use zarpa_proto::trust;
+use zarpa_proto::{token, trust};
 
 use super::{PASSWORD, WORKER, user};
 use crate::support::Protocol::{H1, H2};
@@ -146,7 +146,7 @@ async fn every_method_answers_every_caller_as_the_table_says() {
     let cluster = Cluster::start("", &[WORKER]).await;
     let (node, pool) = (&cluster.nodes[0], DescriptorPool::decode(zarpa_proto::v1::DESCRIPTORS).unwrap());
     let (revision, callers) = (stock(node).await, callers(node).await);
-    let fingerprint = trust::bearer_fingerprint(&token(node, "eye --role viewer").await).unwrap();
+    let fingerprint = token::bearer_fingerprint(&token(node, "eye --role viewer").await).unwrap();
     let (as_user, as_worker) = (
         trust::connect_api(&node.address("api").to_string(), fingerprint).await.unwrap(),
         cluster.nodes[1].as_node(node).await,

@@ -10,7 +10,7 @@ use tokio_rustls::TlsConnector;
 use tonic::Status;
 use zarpa_proto::certificate;
 use zarpa_proto::host::{self, HostPattern};
-use zarpa_proto::trust::{CHALLENGE_PATH, CHECK_NAME};
+use zarpa_proto::protocol::{CHALLENGE_PATH, CHECK_NAME};
 use zarpa_proto::v1::{CheckDomainReply, CheckDomainRequest, Finding, Issuer};
 
 use crate::acme::http::{Fallible, exchange, trusting};

@@ -12,6 +12,7 @@ use zarpa_proto::key::Key;
 use zarpa_proto::name;
 use zarpa_proto::v1::object::Kind;
 use zarpa_proto::v1::{Change, Node, Outcome, Volume, VolumeRequest, VolumeStatus};
+use zarpa_proto::words::first_few;
 
 use super::change::refuse;
 use super::chores::refusal;
@@ -42,8 +43,7 @@ pub(super) fn remaining(state: &State, is_meant: impl Fn(&Volume) -> bool) -> Op
         .filter(|it| is_meant(it))
         .map(|it| format!("{}/{}/{}", it.project, it.environment, it.name))
         .collect();
-    let more = all.len().checked_sub(NAMED + 1).map(|more| format!(" and {} more", more + 1)).unwrap_or_default();
-    (!all.is_empty()).then(|| format!("still has volumes ({}{more})", all[..all.len().min(NAMED)].join(", ")))
+    (!all.is_empty()).then(|| format!("still has volumes ({})", first_few(&all, all.len(), NAMED)))
 }
 
 fn check_unmounted(state: &State, volume: &Volume) -> Result<(), Status> {
