@@ -17,6 +17,8 @@ pub enum PathError {
     Dots(String),
     #[error("path {0:?} is not UTF-8 once its escapes are decoded")]
     Encoding(String),
+    #[error("path {0:?} ends in a Unicode space, which would be lost when it is next read: drop it")]
+    Space(String),
     #[error("the path is longer than {MAX_PREFIX} bytes")]
     TooLong,
 }
@@ -43,7 +45,10 @@ pub fn parse_prefix(text: &str) -> Result<String, PathError> {
     if prefix.len() > 1 {
         prefix.pop_if(|last| *last == b'/');
     }
-    String::from_utf8(prefix).map_err(|_| PathError::Encoding(text.to_owned()))
+    match String::from_utf8(prefix) {
+        Ok(prefix) if prefix.ends_with(char::is_whitespace) => Err(PathError::Space(text.to_owned())),
+        prefix => prefix.map_err(|_| PathError::Encoding(text.to_owned())),
+    }
 }
 
 /// Whether `path` is already in every form, as nearly all are.
@@ -202,6 +207,14 @@ mod tests {
             assert_eq!(stored.as_bytes(), &*match_form(request.as_bytes()));
             assert_eq!(parse_prefix(&stored).unwrap(), stored);
         }
+    }
+
+    #[test]
+    fn a_prefix_that_trimming_would_change_is_refused() {
+        for prefix in ["/a\u{a0}/", "/a%C2%A0", "/%e3%80%80/"] {
+            assert_eq!(parse_prefix(prefix), Err(PathError::Space(prefix.to_owned())));
+        }
+        assert_eq!(parse_prefix("/a%C2%A0b%20\u{a0}").unwrap(), "/a\u{a0}b%20");
     }
 
     #[test]
