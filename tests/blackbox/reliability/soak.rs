@@ -15,7 +15,9 @@ const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 #[tokio::test]
 #[ignore = "`make soak` runs it"]
 async fn memory_and_descriptors_stay_flat_under_route_churn() {
-    let (origin, node) = (Origin::start(H1).await.saying("hi"), Node::start("").await);
+    // At their default bounds these two logs would still be filling when the run ends, and hide a leak.
+    let node = Node::start("--max-events 500 --max-audit-entries 500").await;
+    let origin = Origin::start(H1).await.saying("hi");
     let until = Instant::now() + Duration::from_mins(setting("MINUTES")[0]);
     let (changes, requests) = (Cell::new(0), Cell::new(0));
     // Each change replaces a tenth of the hosts and their apps with ones that have never been.
@@ -69,6 +71,6 @@ async fn memory_and_descriptors_stay_flat_under_route_churn() {
         changes.get(),
         requests.get()
     ));
-    // The first half fills what is bounded: history, events and the audit log.
+    // The first half fills what is bounded: history, events, the audit log and ten minutes of stats.
     assert!(memory[5] <= memory[3] + memory[3] / 10 && descriptors[5] <= descriptors[3] + 10);
 }
